@@ -1,0 +1,31 @@
+"""The error that bad input raises, and helpers that word it."""
+
+import difflib
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names it and the cure; the command prints it as it is."""
+
+
+def require_known(name: object, choices: Collection[str], what: str) -> None:
+    """Raise unless `name` is one of `choices`, suggesting the nearest."""
+    if isinstance(name, str) and name in choices:
+        return
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    raise InputError(f"Unknown {what} {name!r}. {cure}")
+
+
+def require_count(value: object, what: str, least: int = 1, most: int | None = None) -> None:
+    """Raise unless `value` is a whole number in range."""
+    if isinstance(value, int) and not isinstance(value, bool) and least <= value <= (most or value):
+        return
+    bounds = f"from {least} to {most}" if most else f"of at least {least}"
+    raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")
+
+
+def some_of(names: Collection[str], most: int = 4) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + rest
