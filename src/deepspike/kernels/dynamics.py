@@ -1,0 +1,57 @@
+"""The parameters of the one recurrence that every built-in neuron is a case of.
+
+With current X, potential V (starting at `rest`) and κ = `leak`:
+
+    charge   H = (V − κ·(V − rest)) + gain·X        gain = κ if `decay_input`, else 1
+    fire     S = [H ≥ threshold], or a count round(clip(H, 0, levels))
+    reset    V = H − threshold·S if `soft_reset`, else H·(1 − S) + rest·S
+    output   S / divisor, or NaN where H is not finite
+
+Every back end keeps this order of operations, so that in float32 they all fire the same spikes.
+"""
+
+from typing import Final, NamedTuple
+
+# Plain integers and not enums, because they cross into Numba, Triton and operator schemas.
+
+# How a potential becomes an output. PASS is no neuron at all: the current is the output.
+PASS: Final = 0
+SPIKE: Final = 1
+COUNT_EVEN: Final = 2
+COUNT_UP: Final = 3
+
+# The surrogate derivative of SPIKE.
+ATAN: Final = 0
+SIGMOID: Final = 1
+RECTANGULAR: Final = 2
+TRIANGULAR: Final = 3
+
+# How a shortcut p meets the layer: added to the current, or S + p, S·p, (1 − S)·p.
+NO_JOIN: Final = 0
+CURRENT: Final = 1
+ADD: Final = 2
+AND: Final = 3
+IAND: Final = 4
+JOINS: Final = {"current": CURRENT, "add": ADD, "and": AND, "iand": IAND}
+
+
+class Dynamics(NamedTuple):
+    """One case of the recurrence. The default is PASS, which lets a norm use the kernels alone."""
+
+    firing: int = PASS
+    leak: float = 1.0
+    decay_input: int = 0
+    threshold: float = 1.0
+    rest: float = 0.0
+    soft_reset: int = 0
+    detach_reset: int = 1
+    surrogate: int = ATAN
+    alpha: float = 2.0
+    levels: int = 1
+    divisor: int = 1
+    join: int = NO_JOIN
+
+    @classmethod
+    def from_numbers(cls, numbers: list[float]) -> "Dynamics":
+        """Undo `[float(field) for field in dynamics]`, the form that an operator schema can carry."""
+        return cls._make(type(default)(number) for default, number in zip(cls(), numbers, strict=True))

@@ -1,0 +1,6 @@
+"""Networks: a file per family, the registry, and importers for the papers' authors' checkpoints."""
+
+from deepspike.models.classifier import Classifier
+from deepspike.models.registry import create_model, list_models, model_defaults
+
+__all__ = ["Classifier", "create_model", "list_models", "model_defaults"]

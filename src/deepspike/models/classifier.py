@@ -1,0 +1,35 @@
+"""What every classification model has in common."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from deepspike.errors import require_count
+from deepspike.nn import Input
+
+
+class Classifier(nn.Module):
+    """Input, a body of layers, and a linear head on the mean over space and time."""
+
+    origin: tuple[str, dict[str, Any]] | None = None
+    """The name and arguments given to `create_model`, from which `load` builds the model again."""
+    classes: list[str] | None = None
+    """The name of each output."""
+    preprocessing: dict[str, Any] | None = None
+    """The fields of the `data.Preprocessing` that the model was trained with."""
+
+    def __init__(self, body: nn.Module, width: int, num_classes: int, in_channels: int, time_steps: int) -> None:
+        super().__init__()
+        require_count(num_classes, "num_classes", most=10**6)
+        self.input = Input(in_channels, time_steps)
+        self.body = body
+        self.head = nn.Linear(width, num_classes)
+
+    def forward_steps(self, x: Tensor) -> Tensor:
+        """The logits of each step, [T, B, classes]."""
+        # Reducing the channels-last view gives a channels-last gradient, which the kernels take as it is.
+        return self.head(self.body(self.input(x)).movedim(2, -1).mean((2, 3)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Images [B, C, H, W] or frames [B, T, C, H, W] to logits [B, classes]."""
+        return self.forward_steps(x).mean(0)

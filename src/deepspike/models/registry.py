@@ -1,0 +1,33 @@
+"""Models by name."""
+
+import copy
+import inspect
+from typing import Any
+
+from deepspike.errors import require_count, require_known
+from deepspike.models import sew
+from deepspike.models.classifier import Classifier
+
+_MODELS = sew.MODELS
+
+
+def list_models() -> list[str]:
+    return list(_MODELS)
+
+
+def model_defaults(name: str) -> dict[str, Any]:
+    """The arguments that model `name` takes, with their defaults."""
+    require_known(name, _MODELS, "model")
+    return {key: value.default for key, value in inspect.signature(_MODELS[name]).parameters.items()}
+
+
+def create_model(name: str, **arguments: Any) -> Classifier:
+    """A freshly initialised model. All take `num_classes`, `in_channels` and `time_steps`."""
+    defaults = model_defaults(name)
+    for key in arguments:
+        require_known(key, defaults, f"{name} argument")
+    arguments = defaults | arguments
+    require_count(arguments["in_channels"], "in_channels", most=4096)
+    model = _MODELS[name](**arguments)
+    model.origin = name, copy.deepcopy(arguments)
+    return model
