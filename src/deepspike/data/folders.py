@@ -1,0 +1,95 @@
+"""Class folders: `[<split>/]<class>/**/<image>`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from deepspike.data.images import ImageSource, scan, walk
+from deepspike.data.splits import SPLIT_NAMES, Dataset, Split, class_names, listed_classes, nfc
+from deepspike.errors import InputError, some_of
+
+
+@dataclass(frozen=True, eq=False)
+class FileStore:
+    """Image files under `root`. Their paths are one array, as each worker would end up copying a list."""
+
+    root: Path
+    paths: np.ndarray
+
+    def fetch(self, row: int) -> tuple[ImageSource, str]:
+        path = self.root / os.fsdecode(self.paths[row])
+        return path, str(path)
+
+    def key(self, row: int) -> str:
+        relative = os.fsdecode(self.paths[row])
+        path = self.root / relative
+        return f"{nfc(relative)}:{path.stat().st_size if path.exists() else 0}"  # decoding names a dead link
+
+
+def read_folders(root: Path) -> Dataset:
+    """Class folders directly under `root`, or under its split folders."""
+    folders = _split_folders(root)
+    if not folders:
+        absolute = Path(os.path.abspath(root))  # noqa: PTH100 (`resolve` would follow a linked split away)
+        role = SPLIT_NAMES.get(absolute.name.lower())
+        listed = listed_classes(root, absolute.parent) if role else listed_classes(root)
+        return Dataset.matched({"all": _read_split(root, role or "train")}, listed, root)
+    listed = listed_classes(root)
+    if "test" in folders and len(folders) > 1:
+        # Competitions ship test images unlabelled: flat, or in one folder such as test/images.
+        inside = [nfc(child.name) for child in scan(folders["test"])[0]]
+        known = listed or [nfc(c.name) for key in folders if key != "test" for c in scan(folders[key])[0]]
+        if len(inside) < 2 and not set(inside) & set(known):
+            del folders["test"]
+    return Dataset.matched({key: _read_split(folder, key) for key, folder in folders.items()}, listed, root)
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    children = scan(root)[0]
+    splits: dict[str, Path] = {}
+    for child in children:
+        if (key := SPLIT_NAMES.get(child.name.lower())) and splits.setdefault(key, child) != child:
+            raise InputError(f"{splits[key]} and {child} could both be the {key} split. Keep one.")
+    if len(splits) == 1:
+        (only,) = splits.values()
+        if others := [child.name for child in children if child != only and any(walk(child))]:
+            if not scan(only)[0]:
+                return {}  # a class that happens to be called "train"
+            raise InputError(
+                f"{only} looks like a split, but the folders beside it look like classes: {some_of(others)}. "
+                f"If it is a split, give {only} itself or move the others away; if a class, rename it."
+            )
+    return splits
+
+
+def _read_split(folder: Path, role: str) -> Split:
+    children, loose = scan(folder)
+    if loose:
+        raise InputError(
+            f"{folder} holds images outside any class folder: {some_of(loose)}. "
+            "Move each into a folder named after its class."
+        )
+    paths = [np.array([os.fsencode(f"{c.name}/{name}") for name in walk(c)], bytes) for c in children]
+    counts = [len(found) for found in paths]
+    if not any(counts):
+        raise InputError(f"{folder} holds no images. Expected one folder of images for each class.")
+    if role == "train" and not all(counts):
+        empty = [child.name for child, count in zip(children, counts, strict=True) if not count]
+        raise InputError(
+            f"{folder} has class folders with no images: {some_of(empty)}. Add images, or remove the folders."
+        )
+    inner, direct = scan(children[0])
+    if len(children) == 1 and len(inner) > 1 and not direct:
+        raise InputError(
+            f"{folder} holds only one folder, so the classes seem to be deeper. Give {children[0]}."
+        )
+    if sum(child.name.lower() in SPLIT_NAMES for child in inner) > 1:
+        raise InputError(
+            f"{children[0]} holds split folders. If it is a data set, give it instead; "
+            "if it is a class, arrange the folders as <split>/<class>."
+        )
+    classes = class_names((child.name for child in children), folder)
+    labels = np.repeat(np.arange(len(counts)), counts)
+    return Split.whole(FileStore(folder, np.concatenate(paths)), labels, classes).relabel(sorted(classes))

@@ -1,0 +1,43 @@
+"""Recognising what kind of data set a source is."""
+
+from importlib.metadata import distribution
+from pathlib import Path
+
+import numpy as np
+
+from deepspike.data.cifar import find_cifar, read_cifar
+from deepspike.data.folders import read_folders
+from deepspike.data.parquet import find_parquet, read_parquet
+from deepspike.data.splits import Dataset, PixelStore, Split
+from deepspike.errors import InputError
+
+KINDS = "Give 'digits', a folder of class folders, parquet files, or a CIFAR folder or archive."
+
+
+def open_dataset(source: str | Path) -> Dataset:
+    """Open the string "digits" or a path. Reads labels and file names, but decodes no image."""
+    if source == "digits":
+        return _digits()
+    path = Path(source).expanduser()
+    try:
+        if not source or not path.exists():
+            raise InputError(f"There is no data at '{source}'. {KINDS}")
+        if cifar := find_cifar(path):
+            return read_cifar(cifar)
+        if files := find_parquet(path):
+            return read_parquet(path, files)
+        if not path.is_dir():
+            raise InputError(f"{path} is not a data set. {KINDS}")
+        return read_folders(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+
+
+def _digits() -> Dataset:
+    # Importing scikit-learn takes far longer than reading its file: 64 values from 0 to 16, then the label.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    pixels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8)
+    classes = [str(digit) for digit in range(10)]
+    train, test = Split.whole(PixelStore(pixels), table[:, 64], classes).hold_out(0.2, seed=0)
+    return Dataset(classes, {"train": train, "test": test})
