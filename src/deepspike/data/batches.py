@@ -84,12 +84,12 @@ class Batches:
     def epoch(self, number: int) -> Iterator[Batch]:
         """Images as normalised, channels-last float32 `[B,C,H,W]`, with labels as int64 `[B]`."""
         require_count(number, "The epoch", least=0)
-        job = self._evaluation_batch
+        job: Callable[[int], Batch] = self._evaluation_batch
         if self.augmentation is not None:
             order = np.random.default_rng([self.seed, ORDER, number]).permutation(len(self.split))
             # Alternating flips: Jordan (2024), "94% on CIFAR-10 in 3.29 Seconds on a Single GPU".
             mirrored = np.random.default_rng([self.seed, MIRROR]).integers(2, size=len(order)) != number % 2
-            job = partial(self._training_batch, self.augmentation, number, order, mirrored)  # type: ignore[assignment]
+            job = partial(self._training_batch, self.augmentation, number, order, mirrored)
         return _run(job, len(self), self.workers, self.pin_memory)
 
     def _evaluation_batch(self, step: int) -> Batch:

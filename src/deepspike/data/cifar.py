@@ -74,7 +74,8 @@ def read_cifar(path: Path) -> Dataset:
     except InputError:
         raise
     except Exception as error:  # a damaged pickle can raise any type
-        raise InputError(f"Cannot read {name} at {path}: {error}. Download CIFAR again.") from error
+        reason = str(error).partition("\n")[0].rstrip(":.")
+        raise InputError(f"Cannot read {name} at {path}: {reason}. Download CIFAR again.") from error
     return Dataset(classes, splits)
 
 

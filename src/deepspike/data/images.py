@@ -17,8 +17,8 @@ ImageSource = Path | BinaryIO | np.ndarray
 
 # Pillow picks a decoder by content, and some of those left out here start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "TGA", "AVIF")
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm")
-SUFFIXES += (".tif", ".tiff", ".webp", ".jp2", ".tga", ".avif")
+SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff")
+SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm", ".webp", ".jp2", ".tga", ".avif")
 UNREADABLE = (
     ".heic",
     ".heif",

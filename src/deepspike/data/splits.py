@@ -57,7 +57,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def fetch(self, index: int) -> tuple[ImageSource, str]:
+    def fetch(self, index: int | np.integer) -> tuple[ImageSource, str]:
         """A sample's image, and what a message should call it."""
         return self.store.fetch(self.rows[index])
 
