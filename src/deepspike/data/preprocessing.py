@@ -104,6 +104,9 @@ class Preprocessing:
 
     def centre(self, source: ImageSource, name: str) -> np.ndarray:
         """The central crop as uint8 `[size,size,C]`, with torchvision's rounding of sides and offsets."""
+        shape = (self.size, self.size, self.channels)
+        if isinstance(source, np.ndarray) and source.shape == shape and self.short_side == self.size:
+            return source  # a trip through Pillow would add seconds to loading CIFAR, and change nothing
         image = read_image(source, name, self.short_side)
         edges = []
         for side in image.size:
