@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from deepspike import data, nn, training
+    from deepspike import data, nn, recipes, training
     from deepspike.errors import InputError
     from deepspike.kernels.backend import reference
     from deepspike.models import create_model, list_models
@@ -19,6 +19,7 @@ __all__ = [
     "list_models",
     "load",
     "nn",
+    "recipes",
     "reference",
     "save",
     "training",

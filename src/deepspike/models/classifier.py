@@ -18,7 +18,9 @@ class Classifier(nn.Module):
     preprocessing: dict[str, Any] | None = None
     """The fields of the `data.Preprocessing` that the model was trained with."""
 
-    def __init__(self, body: nn.Module, width: int, num_classes: int, in_channels: int, time_steps: int) -> None:
+    def __init__(
+        self, body: nn.Module, width: int, num_classes: int, in_channels: int, time_steps: int
+    ) -> None:
         super().__init__()
         require_count(num_classes, "num_classes", most=10**6)
         self.input = Input(in_channels, time_steps)

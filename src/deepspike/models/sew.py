@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_known
 from deepspike.models.classifier import Classifier
-from deepspike.nn import LIF, SFA, BatchNorm, Conv2d, MaxPool2d, Unit
+from deepspike.nn import LIF, SFA, BatchNorm, Block, Conv2d, MaxPool2d, Unit
 from deepspike.nn.neurons import NeuronChoice, make_neuron
 
 
-class Block(nn.Module):
+class ResidualBlock(Block):
     """A branch of units, the last of which joins the shortcut. A plain block has no shortcut."""
 
     def __init__(self, units: Sequence[Unit], shortcut: nn.Module | None) -> None:
@@ -22,7 +22,7 @@ class Block(nn.Module):
         self.last = units[-1]
         self.shortcut = shortcut
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         return self.last(self.branch(x), None if self.shortcut is None else self.shortcut(x))
 
 
@@ -52,7 +52,7 @@ class _Parts:
     def unit(self, before: int, after: int, kernel: int, stride: int = 1, join: str | None = None) -> Unit:
         return Unit(Conv2d(before, after, kernel, stride), BatchNorm(after), make_neuron(self.neuron), join)
 
-    def block(self, before: int, width: int, stride: int = 1, bottleneck: bool = False) -> Block:
+    def block(self, before: int, width: int, stride: int = 1, bottleneck: bool = False) -> ResidualBlock:
         join = {"sew": self.join, "spiking": "current", "plain": None}[self.kind]
         after = 4 * width if bottleneck else width
         if bottleneck:
@@ -66,7 +66,7 @@ class _Parts:
         if join is not None and (stride != 1 or before != after):
             neuron = make_neuron(self.neuron) if self.kind == "sew" else None
             shortcut = Unit(Conv2d(before, after, 1, stride), BatchNorm(after), neuron)
-        return Block([*units, last], shortcut)
+        return ResidualBlock([*units, last], shortcut)
 
     def _start_as_identity(self, last: Unit) -> None:
         nn.init.zeros_(last.norm.get_parameter("weight"))

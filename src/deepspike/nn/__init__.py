@@ -1,7 +1,8 @@
 """Layers. Sequences are [T, B, C, ...]: time leads, and each time slice is best kept channels-last."""
 
+from deepspike.nn.block import Block, checkpoint_activations
 from deepspike.nn.neurons import IF, LIF, PLIF, SFA, Neuron
-from deepspike.nn.norms import BatchNorm
+from deepspike.nn.norms import BatchNorm, synchronise_norms
 from deepspike.nn.surrogates import ATan, Rectangular, Sigmoid, Surrogate, Triangular
 from deepspike.nn.synapses import Conv2d, MaxPool2d
 from deepspike.nn.unit import Input, Unit
@@ -13,6 +14,7 @@ __all__ = [
     "SFA",
     "ATan",
     "BatchNorm",
+    "Block",
     "Conv2d",
     "Input",
     "MaxPool2d",
@@ -22,4 +24,6 @@ __all__ = [
     "Surrogate",
     "Triangular",
     "Unit",
+    "checkpoint_activations",
+    "synchronise_norms",
 ]

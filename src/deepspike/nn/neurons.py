@@ -40,7 +40,9 @@ class Neuron(nn.Module):
         for step in steps:
             output, state = self.step(step, state)
             outputs.append(output)
-        return reference.stack_steps(outputs).to(current.dtype if current.is_floating_point() else steps[0].dtype)
+        return reference.stack_steps(outputs).to(
+            current.dtype if current.is_floating_point() else steps[0].dtype
+        )
 
 
 class _Recurrent(Neuron):

@@ -30,7 +30,9 @@ class Input(nn.Module):
                 f"Put channels before height and width, or build the model with in_channels={x.shape[-3]}."
             )
         if not x.is_floating_point():
-            raise InputError(f"The input is {x.dtype}: convert it with .float(), and scale it as in training.")
+            raise InputError(
+                f"The input is {x.dtype}: convert it with .float(), and scale it as in training."
+            )
         sequence = x[None] if x.ndim == 4 else x.transpose(0, 1)
         sequence = sequence.movedim(2, -1).contiguous().movedim(-1, 2)
         return sequence.expand(self.time_steps, -1, -1, -1, -1) if x.ndim == 4 else sequence
@@ -71,7 +73,11 @@ class Unit(nn.Module):
         self.synapse, self.norm, self.neuron, self.join = synapse, norm, neuron, join
 
     def _kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
-        if type(self.norm).forward is not BatchNorm.forward or _is_watched(self.norm) or _is_watched(self.neuron):
+        if (
+            type(self.norm).forward is not BatchNorm.forward
+            or _is_watched(self.norm)
+            or _is_watched(self.neuron)
+        ):
             return None
         if self.neuron is None:
             return Dynamics(), None

@@ -22,7 +22,9 @@ __all__ = [
 ]
 
 
-def convolution_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dtype, training: bool) -> Any:
+def convolution_method(
+    x: Tensor, weight: Tensor, library: Library, dtype: torch.dtype, training: bool
+) -> Any:
     """The fastest way to run this convolution in `dtype`: anything with `Library`'s two methods."""
     same_3x3 = weight.shape[2:] == (3, 3) and library == Library((1, 1), (1, 1), (1, 1), 1)
     # Winograd's sums round a few times more than direct ones, so evaluation stays direct.

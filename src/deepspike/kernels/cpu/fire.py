@@ -117,7 +117,9 @@ def _forward_span(
                 value = value / d.divisor
             if d.join >= k.ADD:
                 other = load(shortcut, index, count)
-                value = value + other if d.join == k.ADD else (value if d.join == k.AND else 1 - value) * other
+                value = (
+                    value + other if d.join == k.ADD else (value if d.join == k.AND else 1 - value) * other
+                )
             store(out, index, count, value)
             if counts.size:
                 store(counts, index, count, value * d.divisor)
@@ -195,7 +197,9 @@ def _backward_span(
             if table.size:
                 scale = min(t, rows - 1) * span + j
                 shift = rows * span + scale
-                store(table_sums, scale, LANES, load(table_sums, scale, LANES) + g * load(x, x_row + at, count))
+                store(
+                    table_sums, scale, LANES, load(table_sums, scale, LANES) + g * load(x, x_row + at, count)
+                )
                 store(table_sums, shift, LANES, load(table_sums, shift, LANES) + g)
                 g = g * load(table, scale, LANES)
             if x.shape[0] < steps:

@@ -69,3 +69,11 @@ def repeat_channels(table: Tensor, span: int) -> Tensor:
 def sum_parts(sums: Tensor, channels: int) -> Tensor:
     """Partial sums [parts, ..., span] to totals [..., C]."""
     return sums.sum(0).unflatten(-1, (-1, channels)).sum(-2)
+
+
+@serial
+def aligned_floats(count: int) -> np.ndarray:
+    """Zeroed scratch space whose vectors do not straddle cache lines."""
+    room = np.zeros(count + LANES, np.float32)
+    skipped = -np.intp(room.ctypes.data) % 64 // 4
+    return room[skipped : skipped + count]

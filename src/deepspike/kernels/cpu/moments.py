@@ -50,7 +50,9 @@ def _add_affine(x: Array, table: Array, base: Array, out: Array, parts: int) -> 
                     index, count = group * size + start + j, size - start - j
                     scale = load(table, group * span + j, LANES)
                     shift = load(table, (groups + group) * span + j, LANES)
-                    store(out, index, count, load(base, index, count) + (load(x, index, count) * scale + shift))
+                    store(
+                        out, index, count, load(base, index, count) + (load(x, index, count) * scale + shift)
+                    )
 
 
 def add_affine(x: Tensor, table: Tensor, base: Tensor, out: Tensor) -> None:

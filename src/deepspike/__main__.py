@@ -1,0 +1,5 @@
+import sys
+
+from deepspike.cli import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""`deepspike eval` and `deepspike predict`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+import deepspike as ds
+from deepspike.cli.common import Json, Switch, printable, score_line, show
+from deepspike.errors import InputError
+
+SavedModel = Annotated[Path, tyro.conf.arg(metavar="DIR", help="A saved model, such as a run folder.")]
+Reference = Annotated[Switch, tyro.conf.arg(help="Run in plain PyTorch, without the kernels.")]
+
+
+def evaluate(
+    model: SavedModel,
+    /,
+    data: str,
+    split: Literal["auto", "train", "val", "test", "all"] = "auto",
+    reference: Reference = False,
+    json: Json = False,
+) -> None:
+    """Score a saved model on labelled data. Classes are matched by name.
+
+    Args:
+        data: Class folders, parquet files, CIFAR as distributed, or 'digits'.
+        split: auto is test, else val. Of data without those it is everything, unless the model was trained
+            on that data: then it is the images that the run held out. all is everything in such data.
+    """
+    from deepspike.training import classification
+    from deepspike.training.devices import best_device
+    from deepspike.training.run_folder import RunFolder
+
+    network = ds.load(model).to(best_device())
+    preprocessing = classification.preprocessing_of(network)
+    splits = ds.data.open_dataset(data).splits
+    name = (
+        next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
+    )
+    if name not in splits:
+        raise InputError(f"{data} has no {name} split. Give --split one of: {', '.join(splits)}.")
+    chosen = splits[name]
+    if split == "auto" and name in ("all", "train"):
+        chosen = RunFolder(model).unseen_part(chosen)
+        name = name if chosen is splits[name] else "held out"
+    chosen = chosen.relabel(classification.class_names(network))
+    batches = ds.data.Batches(chosen, preprocessing, classification.evaluation_batch_size(network))
+    with ds.reference(reference):
+        scores = {"split": name} | classification.evaluate(network, batches.epoch(0))
+    show(scores, [score_line(scores)], json)
+
+
+def predict(
+    model: SavedModel, files: list[Path], /, reference: Reference = False, json: Json = False
+) -> None:
+    """Classify images with a saved model.
+
+    Args:
+        files: Image files, or folders of them.
+    """
+    from deepspike.training.devices import best_device
+
+    network = ds.load(model).to(best_device())
+    images = [image for path in files for image in (ds.data.list_images(path) if path.is_dir() else [path])]
+    if not images:
+        raise InputError("There are no images to classify. Give image files, or folders that hold some.")
+    with ds.reference(reference):
+        predictions = ds.training.predict(network, images)
+    lines = [f"{printable(p['file'])}\t{printable(p['label'])}\t{p['probability']:.1%}" for p in predictions]
+    show({"samples": len(predictions), "predictions": predictions}, lines, json)

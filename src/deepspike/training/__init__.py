@@ -1,0 +1,7 @@
+"""Training and evaluation: one loop, driven by a recipe."""
+
+from deepspike.training.classification import evaluate, predict
+from deepspike.training.devices import leave_ranks
+from deepspike.training.loop import train
+
+__all__ = ["evaluate", "leave_ranks", "predict", "train"]

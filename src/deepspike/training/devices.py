@@ -1,0 +1,53 @@
+"""Where a run computes: its device, its precision, and its place among the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from deepspike.errors import InputError
+from deepspike.kernels.convolution import cpu_gains_from_bfloat16
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype to autocast to; float32 means no autocast."""
+    if precision == "fp16" and device.type == "cpu":
+        raise InputError("fp16 needs a GPU. On a CPU use --precision auto, bf16 or float32.")
+    if precision != "auto":
+        return {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and cpu_gains_from_bfloat16() else torch.float32
+
+
+def sum_over_ranks(values: Tensor) -> Tensor:
+    total = values.clone()
+    if distributed.is_initialized():
+        distributed.all_reduce(total)
+    return total
+
+
+def from_first_rank(function: Any) -> Any:
+    """Call `function` on the first rank alone. Every rank gets its result, or raises its InputError."""
+    if not distributed.is_initialized():
+        return function()
+    outcome = [None]
+    if distributed.get_rank() == 0:
+        try:
+            outcome = [function()]
+        except InputError as error:
+            outcome = [error]  # type: ignore[list-item]
+    distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def leave_ranks() -> None:
+    """Close the process group, if `torchrun` had one opened."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,0 +1,101 @@
+"""A model with everything that a step of training changes: optimiser, loss scale and weight average."""
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, distributed
+
+from deepspike.models import Classifier
+from deepspike.nn import checkpoint_activations, synchronise_norms
+from deepspike.nn.norms import norm_momentum
+from deepspike.recipes import Recipe
+from deepspike.training.classification import Classification
+from deepspike.training.devices import compute_dtype
+from deepspike.training.optimisers import make_optimiser, set_rates
+
+
+class Learner:
+    def __init__(self, model: Classifier, recipe: Recipe, accelerator: Accelerator) -> None:
+        self.recipe, self.accelerator, self.device = recipe, accelerator, accelerator.device
+        self.model = model.to(self.device).train()
+        self.average = copy.deepcopy(model).requires_grad_(False) if recipe.ema else None
+        synchronise_norms(model, recipe.sync_norms)
+        checkpoint_activations(model, recipe.checkpoint_activations)
+        self.task = Classification(recipe, model.head.out_features)
+        self.optimiser = make_optimiser(model, recipe)
+        # Precision is ours and not the accelerator's, which fixes it once for the whole process.
+        self.dtype = compute_dtype(recipe.precision, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self._parallel = accelerator.prepare(model)
+        self._forward: Any = torch.compile(self._parallel) if recipe.compile else self._parallel
+
+    @property
+    def result(self) -> Classifier:
+        """The model to score and to save."""
+        return self.model if self.average is None else self.average
+
+    def _autocast(self) -> Any:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+
+    def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
+        return batch.to(self.device, non_blocking=True).tensor_split(min(self.recipe.accumulate, len(batch)))
+
+    def seed_statistics(self, images: Tensor) -> None:
+        """Start the running statistics from a batch. From 0 and 1 they would lag through a short run."""
+        with torch.no_grad(), self._autocast(), norm_momentum(self.model, 1.0):
+            self.model(self._passes(images)[0])
+
+    def step(self, images: Tensor, labels: Tensor, rate: float, number: int) -> Tensor:
+        """Optimiser step `number` on this rank's batch. Returns its mean loss and accuracy, on the device."""
+        scores = torch.zeros(2, device=self.device)
+        passes = list(zip(self._passes(images), self._passes(labels), strict=True))
+        for index, batch in enumerate(passes, 1):
+            share = len(batch[0]) / len(images)
+            with self.accelerator.no_sync(self._parallel) if index < len(passes) else nullcontext():
+                with self._autocast():
+                    loss, accuracy = self.task.loss(self._forward, *batch)
+                self.scaler.scale(loss * share).backward()
+            scores += share * torch.stack([loss.detach(), accuracy])
+        if self.recipe.clip_grad:
+            self.scaler.unscale_(self.optimiser)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_grad)
+        set_rates(self.optimiser, rate, self.recipe.weight_decay)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        if self.average is not None:
+            # The decay ramps up, or a short run's average would be mostly its random start.
+            decay = min(self.recipe.ema, number / (number + 9))
+            tensors = (list(model.state_dict().values()) for model in (self.average, self.model))
+            torch._foreach_lerp_(*tensors, 1 - decay)
+        return scores
+
+    def share_statistics(self) -> None:
+        """Give every rank the mean of all ranks' running statistics, so that they score and save one model."""
+        if distributed.is_initialized():
+            for buffer in dict.fromkeys([*self.model.buffers(), *self.result.buffers()]):
+                distributed.all_reduce(buffer)
+                buffer /= distributed.get_world_size()
+
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {
+            "model": self.model,
+            "average": self.average,
+            "optimiser": self.optimiser,
+            "scaler": self.scaler,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if state[name]:  # only an fp16 run has a loss scale
+                part.load_state_dict(state[name])

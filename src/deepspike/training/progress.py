@@ -1,0 +1,46 @@
+"""What a run shows on stderr: a bar while it works, and a line for each epoch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        # No markup, so that brackets in a class or file name stay as they are.
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        self._bar = Progress(
+            *columns,
+            TimeRemainingColumn(),
+            "left",
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    @contextmanager
+    def running(self, done: int, total: int) -> Iterator[None]:
+        self._bar.reset(self._task, completed=done, total=total)
+        with self._bar:
+            yield
+
+    def show_step(self, done: int, text: str) -> None:
+        self._bar.update(self._task, completed=done, description=text)
+
+    def show_epoch(self, row: dict[str, float], epochs: int) -> None:
+        scores = [f"{key[:-5]} {value:.2%}" for key, value in row.items() if key.endswith("_top1")]
+        minutes, seconds = divmod(round(row["seconds"] * (epochs - row["epoch"])), 60)
+        self.say(
+            f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.3f}  {'  '.join(scores)}  "
+            f"{row['seconds']:.1f} s, {minutes}:{seconds:02} left"
+        )
