@@ -19,11 +19,7 @@ def require_known(name: object, choices: Collection[str], what: str) -> None:
 
 def require_count(value: object, what: str, least: int = 1, most: int | None = None) -> None:
     """Raise unless `value` is a whole number in range."""
-    if (
-        isinstance(value, int)
-        and not isinstance(value, bool)
-        and least <= value <= (value if most is None else most)
-    ):
+    if isinstance(value, int) and not isinstance(value, bool) and least <= value <= (value if most is None else most):
         return
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")

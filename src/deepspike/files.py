@@ -20,9 +20,7 @@ def replacing(path: Path) -> Iterator[Path]:
     except InputError:
         raise
     except Exception as error:  # each writer reports a full disk by its own type
-        raise InputError(
-            f"Could not write {path} ({error}). Check the free space and permissions."
-        ) from error
+        raise InputError(f"Could not write {path} ({error}). Check the free space and permissions.") from error
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -18,12 +18,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 _MAX_CONFIG_BYTES = 64 << 20
-_CONFIG_TYPES: dict[str, Any] = {
-    "model": str,
-    "arguments": dict,
-    "classes": list | None,
-    "preprocessing": dict | None,
-}
+_CONFIG_TYPES: dict[str, Any] = {"model": str, "arguments": dict, "classes": list | None, "preprocessing": dict | None}
 
 
 def describe(model: Classifier) -> dict[str, Any]:
@@ -67,9 +62,7 @@ def build(config: Any, source: Path) -> Classifier:
 
 def _misfits(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
     """The keys that only one side has, or whose shapes differ."""
-    ours, theirs = (
-        {(key, value.shape) for key, value in side.items()} for side in (model.state_dict(), weights)
-    )
+    ours, theirs = ({(key, value.shape) for key, value in side.items()} for side in (model.state_dict(), weights))
     return sorted({key for key, _ in ours ^ theirs})
 
 
@@ -105,13 +98,9 @@ def load(folder: str | Path) -> Classifier:
     folder = Path(folder)
     for name in CONFIG, WEIGHTS:
         if not (folder / name).is_file():
-            raise InputError(
-                f"{folder} is not a saved model: it has no {name}. Give a folder from train or import."
-            )
+            raise InputError(f"{folder} is not a saved model: it has no {name}. Give a folder from train or import.")
     if (folder / CONFIG).stat().st_size > _MAX_CONFIG_BYTES:
-        raise InputError(
-            f"{folder / CONFIG} is over {_MAX_CONFIG_BYTES >> 20} MiB, so it is no model's config."
-        )
+        raise InputError(f"{folder / CONFIG} is over {_MAX_CONFIG_BYTES >> 20} MiB, so it is no model's config.")
     try:
         config = json.loads((folder / CONFIG).read_bytes())
     except (ValueError, RecursionError) as error:

@@ -26,15 +26,10 @@ def names(split):
 
 def test_val_that_lacks_classes_keeps_the_training_numbers(tmp_path):
     tree(tmp_path, "Training/ant/1.png Training/bee/deep/1.PNG Training/cat/1.png VALID/cat/1.png VALID/bee/")
-    tree(
-        tmp_path, "Training/ant/._1.png Training/.DS_Store Training/.ipynb_checkpoints/1.png __MACOSX/x/1.png"
-    )
+    tree(tmp_path, "Training/ant/._1.png Training/.DS_Store Training/.ipynb_checkpoints/1.png __MACOSX/x/1.png")
     data = open_dataset(tmp_path)
     assert data.classes == ["ant", "bee", "cat"]
-    assert {key: split.labels.tolist() for key, split in data.splits.items()} == {
-        "train": [0, 1, 2],
-        "val": [2],
-    }
+    assert {key: split.labels.tolist() for key, split in data.splits.items()} == {"train": [0, 1, 2], "val": [2]}
 
 
 def test_accents_match_however_they_are_stored(tmp_path):
@@ -86,10 +81,7 @@ def test_link_loop(tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "text"),
-    [
-        ("classes.txt", "\ufeffz \r\n\r\nm\r\n a\r\n\r\n"),
-        ("synset_words.txt", "z zebra, horse\nm\tmoth\na ant"),
-    ],
+    [("classes.txt", "\ufeffz \r\n\r\nm\r\n a\r\n\r\n"), ("synset_words.txt", "z zebra, horse\nm\tmoth\na ant")],
 )
 def test_class_list_sets_the_order(tmp_path, file, text):
     (tree(tmp_path, "train/a/1.png train/z/1.png val/m/1.png") / file).write_bytes(text.encode())
@@ -100,8 +92,7 @@ def test_class_list_sets_the_order(tmp_path, file, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [(b"a\n", "lacks: b"), (b"a\nb\na", "twice: a"), (b"\n", "empty"), (b"\xe9", "UTF-8")],
+    ("text", "message"), [(b"a\n", "lacks: b"), (b"a\nb\na", "twice: a"), (b"\n", "empty"), (b"\xe9", "UTF-8")]
 )
 def test_bad_class_lists(tmp_path, text, message):
     (tree(tmp_path, "a/1.png b/1.png") / "classes.txt").write_bytes(text)

@@ -38,11 +38,7 @@ def write_parquet(path, labels, names=None, column="label", first_shade=0, damag
 
 @pytest.mark.parametrize("inside", [".", "data", "plain_text"])
 def test_parquet_splits(tmp_path, inside):
-    for name, labels in {
-        "train-0-of-2": [1, 0, 1],
-        "validation-0-of-1": [1],
-        "test-0-of-1": [-1, -1],
-    }.items():
+    for name, labels in {"train-0-of-2": [1, 0, 1], "validation-0-of-1": [1], "test-0-of-1": [-1, -1]}.items():
         write_parquet(tmp_path / inside / f"{name}.parquet", labels, ["z", "a"], "fine_label")
     write_parquet(tmp_path / inside / "train-1-of-2.parquet", [0], ["z", "a"], "fine_label", first_shade=9)
     (tmp_path / inside / "._train-0-of-2.parquet").touch()

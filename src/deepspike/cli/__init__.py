@@ -37,9 +37,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         require_known(arguments[0], _COMMANDS, "command")
         module, function, _ = _COMMANDS[arguments[0]]
         command = getattr(importlib.import_module(f"deepspike.cli.{module}"), function)
-        tyro.cli(
-            command, args=arguments[1:], prog=f"deepspike {arguments[0]}", config=(tyro.conf.DisallowNone,)
-        )
+        tyro.cli(command, args=arguments[1:], prog=f"deepspike {arguments[0]}", config=(tyro.conf.DisallowNone,))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -48,6 +48,7 @@ def import_checkpoint(
     model: str,
     out: Path,
     time_steps: int | None = None,
+    levels: int | None = None,
     model_options: tuple[str, ...] = (),
     classes: Path | None = None,
     overwrite: Switch = False,
@@ -60,36 +61,32 @@ def import_checkpoint(
         model: See `deepspike models`.
         out: The folder to save the model in.
         time_steps: T. By default what the file records, or else the model's own.
+        levels: E-SpikeFormer's D. Needed unless the file's name has it, as in 171M-1x8.pth.
         model_options: Other arguments of the model, such as join=iand.
         classes: A text file with one class name per line, in the order of the outputs.
         overwrite: Replace the run or model in --out.
     """
     from deepspike.data.splits import read_class_list
-    from deepspike.models import importing, model_defaults
+    from deepspike.models import importing
+    from deepspike.models.checkpoint import read_checkpoint
     from deepspike.training.run_folder import RunFolder
 
     folder = RunFolder(out)
     if not overwrite:
         folder.require_free("Give another --out, or add --overwrite to replace it.")
-    given = parse_options(model_options) | ({} if time_steps is None else {"time_steps": time_steps})
-    model_defaults(model)
-    content = importing.read_checkpoint(checkpoint)
-    network = ds.create_model(model, **importing.implied_arguments(content, model) | given)
+    flags = {"time_steps": time_steps, "levels": levels}
+    given = parse_options(model_options) | {key: value for key, value in flags.items() if value is not None}
+    content = read_checkpoint(checkpoint)
+    network = importing.model_for(content, model, given)
     ds.import_checkpoint(network, content)
     if classes is not None:
         network.classes = read_class_list(classes)
         if len(network.classes) != network.head.out_features:
-            raise InputError(
-                f"{classes} names {len(network.classes)} classes, not {network.head.out_features}."
-            )
+            raise InputError(f"{classes} names {len(network.classes)} classes, not {network.head.out_features}.")
     if network.input.channels == 3:
-        network.preprocessing = dataclasses.asdict(ds.data.IMAGENET)
+        network.preprocessing = dataclasses.asdict(ds.data.IMAGENET) | importing.layout_of(model).preprocessing(content)
     folder.clear()
     ds.save(network, out)
     arguments: dict[str, Any] = network.origin[1] if network.origin else {}
     settings = " ".join(f"{key}={value}" for key, value in arguments.items())
-    show(
-        {"out": str(out), "model": model, "arguments": arguments},
-        [f"Saved {model} in {out}: {settings}"],
-        json,
-    )
+    show({"out": str(out), "model": model, "arguments": arguments}, [f"Saved {model} in {out}: {settings}"], json)

@@ -24,9 +24,7 @@ if TYPE_CHECKING:
     Settings = Any
 else:
     Settings = dataclasses.make_dataclass(
-        "Settings",
-        [_override(setting) for setting in dataclasses.fields(Recipe) if setting.metadata],
-        frozen=True,
+        "Settings", [_override(setting) for setting in dataclasses.fields(Recipe) if setting.metadata], frozen=True
     )
     Settings.__doc__ = "Each overrides the recipe; `deepspike recipes NAME` shows a recipe's own values."
 _NO_OVERRIDES = Settings()
@@ -42,9 +40,7 @@ def _keep_freed_memory() -> None:
 
 def _default_folder(name: str, resume: bool) -> Path:
     """The first of runs/NAME, runs/NAME-2, ... that is free; to resume, the one before it."""
-    paths = (
-        Path("runs", Path(name).name + (f"-{number}" if number > 1 else "")) for number in itertools.count(1)
-    )
+    paths = (Path("runs", Path(name).name + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
     latest = None
     for path in paths:
         if not path.exists():
@@ -58,9 +54,7 @@ def _with_overrides(recipe: Recipe, overrides: dict[str, Any], resuming: bool) -
 
     if overrides.get("init", recipe.init) and not resuming:
         if overrides.keys() & {"model", "model_options"}:
-            raise InputError(
-                "The model given by --init brings its architecture: drop --model and --model-options."
-            )
+            raise InputError("The model given by --init brings its architecture: drop --model and --model-options.")
     elif "model" in overrides:
         # The recipe's options were for its own model, so keep those that the new one also takes.
         known = model_defaults(overrides["model"])
@@ -100,9 +94,7 @@ def train(
     folder = RunFolder(out or _default_folder(chosen.name, resume))
     stored = folder.recipe() if resume else None
     if stored is not None and recipe and stored.name != chosen.name:
-        raise InputError(
-            f"The run in {folder.path} follows {stored.name}, not {chosen.name}. Drop the recipe."
-        )
+        raise InputError(f"The run in {folder.path} follows {stored.name}, not {chosen.name}. Drop the recipe.")
     if resume and stored is None and not (recipe or overrides):
         raise InputError(f"There is no run to resume in {folder.path}. Check --out, or drop --resume.")
     chosen = _with_overrides(stored or chosen, overrides, stored is not None)

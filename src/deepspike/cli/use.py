@@ -35,9 +35,7 @@ def evaluate(
     network = ds.load(model).to(best_device())
     preprocessing = classification.preprocessing_of(network)
     splits = ds.data.open_dataset(data).splits
-    name = (
-        next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
-    )
+    name = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
     if name not in splits:
         raise InputError(f"{data} has no {name} split. Give --split one of: {', '.join(splits)}.")
     chosen = splits[name]
@@ -51,9 +49,7 @@ def evaluate(
     show(scores, [score_line(scores)], json)
 
 
-def predict(
-    model: SavedModel, files: list[Path], /, reference: Reference = False, json: Json = False
-) -> None:
+def predict(model: SavedModel, files: list[Path], /, reference: Reference = False, json: Json = False) -> None:
     """Classify images with a saved model.
 
     Args:

@@ -7,13 +7,4 @@ from deepspike.data.preprocessing import IMAGENET, Preprocessing
 from deepspike.data.sources import open_dataset
 from deepspike.data.splits import Dataset, Split
 
-__all__ = [
-    "IMAGENET",
-    "Augmentation",
-    "Batches",
-    "Dataset",
-    "Preprocessing",
-    "Split",
-    "list_images",
-    "open_dataset",
-]
+__all__ = ["IMAGENET", "Augmentation", "Batches", "Dataset", "Preprocessing", "Split", "list_images", "open_dataset"]

@@ -122,6 +122,4 @@ def _rand_augment(policy: str, mean: tuple[float, ...]) -> Callable[[Image.Image
     try:
         return rand_augment_transform(policy, {"img_mean": fill})
     except (AssertionError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"policy {policy!r} is not a RandAugment string like rand-m9-mstd0.5-inc1."
-        ) from error
+        raise InputError(f"policy {policy!r} is not a RandAugment string like rand-m9-mstd0.5-inc1.") from error

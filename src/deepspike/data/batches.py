@@ -57,9 +57,7 @@ class Batches:
             split = split.subset(np.array_split(np.arange(len(split)), world_size)[rank])
             self._steps = -(-len(split) // batch_size)
         elif len(split) < world_size:
-            raise InputError(
-                f"{len(split)} training images are too few for {world_size} processes. Add more."
-            )
+            raise InputError(f"{len(split)} training images are too few for {world_size} processes. Add more.")
         else:
             batch_size = min(batch_size, len(split) // world_size)
             self._steps = len(split) // (batch_size * world_size)
@@ -94,9 +92,7 @@ class Batches:
 
     def _evaluation_batch(self, step: int) -> Batch:
         indices = np.arange(step * self.batch_size, min((step + 1) * self.batch_size, len(self.split)))
-        return self.preprocessing.normalise(self._centres(indices)), torch.from_numpy(
-            self.split.labels[indices]
-        )
+        return self.preprocessing.normalise(self._centres(indices)), torch.from_numpy(self.split.labels[indices])
 
     def _training_batch(
         self, augmentation: Augmentation, epoch: int, order: np.ndarray, mirrored: np.ndarray, step: int
@@ -117,9 +113,7 @@ class Batches:
         size = self.preprocessing.size
         if self._held:
             pixels, aspects = (array[indices] for array in self._held)
-            return resample(
-                pixels, augmentation.crop_boxes(aspects, dice), size, self.preprocessing.interpolation
-            )
+            return resample(pixels, augmentation.crop_boxes(aspects, dice), size, self.preprocessing.interpolation)
         crops = []
         for index, throw in zip(indices, dice, strict=True):
             image = read_image(*self.split.fetch(index), size / augmentation.crop_area**0.5)
@@ -130,10 +124,7 @@ class Batches:
     def _decode_all(self, side: int) -> tuple[np.ndarray, np.ndarray]:
         """Pixels `[N,side,side,C]`, and each image's width / height for random crops."""
         count = len(self.split)
-        pixels, aspects = (
-            np.empty((count, side, side, self.preprocessing.channels), np.uint8),
-            np.empty(count),
-        )
+        pixels, aspects = (np.empty((count, side, side, self.preprocessing.channels), np.uint8), np.empty(count))
         workers = 0 if isinstance(self.split.store, PixelStore) else self.workers
         for job, chunk in enumerate(_run(self._decode_chunk, -(-count // CHUNK), workers)):
             pixels[job * CHUNK : (job + 1) * CHUNK], aspects[job * CHUNK : (job + 1) * CHUNK] = chunk

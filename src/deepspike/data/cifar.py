@@ -40,9 +40,7 @@ def find_cifar(path: Path) -> Path | None:
         return path
     found = [child for child in sorted(path.glob("cifar-10*"), key=Path.is_file) if _is_cifar(child)]
     if len({child.name.startswith("cifar-100") for child in found}) > 1:
-        raise InputError(
-            f"{path} holds both CIFAR-10 and CIFAR-100. Give one: {some_of([*map(str, found)])}."
-        )
+        raise InputError(f"{path} holds both CIFAR-10 and CIFAR-100. Give one: {some_of([*map(str, found)])}.")
     return found[0] if found else None
 
 
@@ -51,9 +49,7 @@ def read_cifar(path: Path) -> Dataset:
     name = "the archive"
     try:
         files = _contents(path)
-        meta = next(
-            (meta for meta, (train, test) in VERSIONS.items() if {meta, *train, test} & {*files}), None
-        )
+        meta = next((meta for meta, (train, test) in VERSIONS.items() if {meta, *train, test} & {*files}), None)
         if meta is None:
             raise InputError(f"{path} is not a CIFAR archive. Unpack it, and give the folder.")
         train, test = VERSIONS[meta]

@@ -82,9 +82,7 @@ def _read_split(folder: Path, role: str) -> Split:
         )
     inner, direct = scan(children[0])
     if len(children) == 1 and len(inner) > 1 and not direct:
-        raise InputError(
-            f"{folder} holds only one folder, so the classes seem to be deeper. Give {children[0]}."
-        )
+        raise InputError(f"{folder} holds only one folder, so the classes seem to be deeper. Give {children[0]}.")
     if sum(child.name.lower() in SPLIT_NAMES for child in inner) > 1:
         raise InputError(
             f"{children[0]} holds split folders. If it is a data set, give it instead; "

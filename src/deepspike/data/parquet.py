@@ -160,9 +160,7 @@ def _opened(file: Path) -> Iterator[tuple[Any, str, str]]:
     try:
         with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
             schema = table.schema_arrow
-            images = [
-                c.name for c in schema if pa.types.is_struct(c.type) and c.type.get_field_index("bytes") >= 0
-            ]
+            images = [c.name for c in schema if pa.types.is_struct(c.type) and c.type.get_field_index("bytes") >= 0]
             labels = [name for name in LABEL_COLUMNS if name in schema.names]
             if not images or not labels:
                 raise InputError(

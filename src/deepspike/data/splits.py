@@ -154,11 +154,16 @@ def listed_classes(*folders: Path) -> list[str] | None:
     """The names in the first `classes.txt` or `synset_words.txt` in `folders`, if there is one."""
     for path in (folder / name for folder in folders for name in ("classes.txt", "synset_words.txt")):
         if path.is_file():
-            try:
-                lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-            except UnicodeDecodeError as error:
-                raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-            if not lines:
-                raise InputError(f"{path} is empty. Write one class name on each line, or remove it.")
-            return class_names(lines if path.stem == "classes" else [line.split()[0] for line in lines], path)
+            return read_class_list(path)
     return None
+
+
+def read_class_list(path: Path) -> list[str]:
+    """One name from each line: all of it, or in ImageNet's `synset_words.txt` its first word."""
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if not lines:
+        raise InputError(f"{path} is empty. Write one class name on each line, or remove it.")
+    return class_names([line.split()[0] for line in lines] if path.stem == "synset_words" else lines, path)

@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DTYPES = {
-    "cpu": (torch.float32, torch.bfloat16),
-    "cuda": (torch.float32, torch.bfloat16, torch.float16),
-}
+_DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 _PACKAGES = {"cpu": "deepspike.kernels.cpu", "cuda": "deepspike.kernels.gpu"}
 
 # PyTorch's Windows builds come without Triton.
@@ -50,9 +47,7 @@ def serves(x: Tensor) -> bool:
         return False
     if x.dtype not in _DTYPES.get(x.device.type, ()) or x.numel() == 0:
         return False
-    return torch.compiler.is_compiling() or not (
-        torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    )
+    return torch.compiler.is_compiling() or not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def kernels_for(x: Tensor) -> Any:

@@ -1,48 +1,101 @@
-"""Spikes kept for backward as one byte each.
+"""Spikes kept for backward in a byte each, or not at all.
 
-Layers pass float tensors, so that any PyTorch code can sit between them. A kernel that writes spikes also
-writes them as bytes and notes that on the tensor; the next layer saves the bytes and lets the floats go.
-Any other operation returns a tensor without the note, which is then saved as it is.
+Layers pass float tensors, so that any PyTorch code can sit between them. A kernel that writes spikes notes on
+the tensor how to make them again: from bytes, or from the neuron's input, which backward keeps anyway. The
+next layer saves that and lets the floats go. Any other operation returns a tensor without the note, which
+is then saved as it is.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from deepspike.kernels.memory import empty
 
 
 class Compact(NamedTuple):
-    """A tensor that equals `counts / divisor`."""
+    """A sequence [T, B, C, ...] of whole counts over `divisor`, none above `most`."""
 
-    counts: Tensor
-    """uint8, with the channels in the last dimension."""
-    divisor: int
-    most: int
-    """No count is larger."""
+    tensors: tuple[Tensor | None, ...]
+    """What to save."""
+    rebuild: Callable[..., Tensor]
+    """Given those tensors and then a dtype, the sequence with its channels last: [T, B, ..., C]."""
+    divisor: int = 1
+    most: int = 0
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def as_it_is(x: Tensor) -> Compact:
+    return Compact((x.detach().movedim(2, -1),), _cast)
+
+
+def as_bytes(counts: Tensor, divisor: int, most: int) -> Compact:
+    def rebuild(counts: Tensor, dtype: torch.dtype) -> Tensor:
+        values = empty(counts, counts.shape, dtype).copy_(counts)
+        return values if divisor == 1 else values.div_(divisor)
+
+    return Compact((counts,), rebuild, divisor, most)
 
 
 def wanted() -> bool:
-    """Whether bytes could be of use. `torch.compile` cannot see the notes, and plans its own memory."""
+    """Whether notes could be of use. `torch.compile` cannot see them, and plans its own memory."""
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 def attach(x: Tensor, compact: Compact) -> None:
-    x.__dict__["_compact"] = compact, x._version
+    x.__dict__["_compact"] = _Note(compact, x._version)
 
 
 def find(x: Tensor) -> Compact | None:
-    """The bytes of `x`, unless it has none or has since been changed in place."""
-    if not wanted():
-        return None
-    compact, version = x.__dict__.get("_compact", (None, None))
-    return compact if compact is not None and version == x._version else None
+    """The note on `x`, unless it has none or has since been changed in place."""
+    note = x.__dict__.get("_compact") if wanted() else None
+    return note.compact if note and note.version == x._version else None
 
 
-def restore(saved: Tensor, divisor: int, dtype: torch.dtype) -> Tensor:
-    """The float tensor that `saved` stands for: its bytes widened, or itself."""
-    if saved.dtype != torch.uint8:
-        return saved
-    values = empty(saved, saved.shape, dtype).copy_(saved)
-    return values if divisor == 1 else values.div_(divisor)
+class _Note:
+    def __init__(self, compact: Compact, version: int) -> None:
+        self.compact, self.version = compact, version
+
+    def __reduce__(self) -> Any:
+        # A pickled or deep-copied tensor leaves its note behind.
+        return set, ()
+
+
+def broadcast(x: Tensor, shape: torch.Size) -> Tensor:
+    """`x.expand(shape)` that keeps the note."""
+    out, note = x.expand(shape), find(x)
+    if note is not None:
+        rows = out.movedim(2, -1).shape
+        attach(out, note._replace(rebuild=lambda *saved: note.rebuild(*saved).expand(rows)))
+    return out
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], notes: list[Compact], *inputs: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.layout = [(note.rebuild, len(note.tensors), x.dtype) for note, x in zip(notes, inputs, strict=True)]
+        ctx.save_for_backward(*(tensor for note in notes for tensor in note.tensors))
+        return function(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        rows = [rebuild(*islice(saved, count), dtype) for rebuild, count, dtype in ctx.layout]
+        inputs = [x.movedim(-1, 2).detach().requires_grad_() for x in rows]
+        with torch.enable_grad():
+            return None, None, *torch.autograd.grad(ctx.function(*inputs), inputs, grad)
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, for a cheap function of spikes: backward keeps only their notes, and runs it again."""
+    notes = [find(x) for x in inputs]
+    return function(*inputs) if None in notes else _Recomputed.apply(function, notes, *inputs)

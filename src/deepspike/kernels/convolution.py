@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deepspike.kernels import compact
-from deepspike.kernels.backend import kernels_for
 from deepspike.kernels.compact import Compact
 
 
@@ -39,26 +38,37 @@ def cpu_gains_from_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dtype, training: bool) -> Any:
+    """The best way to run this convolution in `dtype`: anything with `Library`'s two methods."""
+    if not x.is_cpu or dtype != torch.float32:
+        return library
+    from deepspike.kernels.cpu import depthwise, winograd
+
+    side = weight.shape[2]
+    if weight.shape[3] != side or side % 2 == 0 or library[:3] != ((1, 1), (side // 2,) * 2, (1, 1)):
+        return library
+    if library.groups == len(weight) == x.shape[1] and depthwise.suits(weight):
+        return depthwise
+    # Winograd's sums round a few times more than direct ones, so evaluation stays direct.
+    return winograd if training and side == 3 and library.groups == 1 and winograd.suits(x, weight) else library
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, spikes: Compact | None, library: Library, training: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, spikes: Compact, library: Library, training: bool) -> Tensor:
         ctx.dtype = torch.float32 if x.is_cpu and not cpu_gains_from_bfloat16() else x.dtype
-        ctx.method = library
-        if x.is_cpu:
-            ctx.method = kernels_for(x).convolution_method(x, weight, library, ctx.dtype, training)
-        kept, ctx.divisor = (x.movedim(1, -1), 1) if spikes is None else (spikes[0].flatten(0, 1), spikes[1])
+        ctx.method = fastest_method(x, weight, library, ctx.dtype, training)
+        ctx.rebuild = spikes.rebuild
         # The weight is cast again in backward, which costs less than holding a second copy of it.
-        ctx.save_for_backward(kept, weight)
+        ctx.save_for_backward(weight, *spikes.tensors)
         with torch.autocast(x.device.type, enabled=False):
             return ctx.method.forward(x.to(ctx.dtype), weight.to(x.dtype).to(ctx.dtype)).to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight = ctx.saved_tensors
-        x = compact.restore(kept, ctx.divisor, ctx.dtype).to(ctx.dtype).movedim(-1, 1)
+        weight, *kept = ctx.saved_tensors
+        x = ctx.rebuild(*kept, ctx.dtype).flatten(0, 1).movedim(-1, 1)
         weight = weight.to(grad.dtype).to(ctx.dtype)
         grad = grad.to(ctx.dtype, memory_format=torch.channels_last)
         with torch.autocast(x.device.type, enabled=False):
@@ -68,9 +78,6 @@ class _Convolution(torch.autograd.Function):
 def convolve(x: Tensor, weight: Tensor, library: Library, training: bool) -> Tensor:
     """Convolve x [T, B, C, H, W], following autocast. Training allows methods that round differently."""
     spikes = compact.find(x)
-    images = x.flatten(0, 1)
-    if torch.is_autocast_enabled(x.device.type):
-        images = images.to(torch.get_autocast_dtype(x.device.type))
-    elif x.dtype != weight.dtype:
-        images = images.to(weight.dtype)
-    return _Convolution.apply(images, weight, spikes, library, training).unflatten(0, x.shape[:2])
+    x = x.to(torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else weight.dtype)
+    out = _Convolution.apply(x.flatten(0, 1), weight, spikes or compact.as_it_is(x), library, training)
+    return out.unflatten(0, x.shape[:2])

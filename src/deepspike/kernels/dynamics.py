@@ -7,6 +7,7 @@ With current X, potential V (starting at `rest`) and κ = `leak`:
     reset    V = H − threshold·S if `soft_reset`, else H·(1 − S) + rest·S
     output   S / divisor, or NaN where H is not finite
 
+A norm's scale and shift apply to X or, with `norm_potential`, to the H that the firing rule sees.
 Every back end keeps this order of operations, so that in float32 they all fire the same spikes.
 """
 
@@ -50,6 +51,7 @@ class Dynamics(NamedTuple):
     levels: int = 1
     divisor: int = 1
     join: int = NO_JOIN
+    norm_potential: int = 0
 
     @classmethod
     def from_numbers(cls, numbers: list[float]) -> "Dynamics":

@@ -1,10 +1,11 @@
 """Norm, neuron and residual join as one differentiable step, on the device's kernels.
 
-Backward keeps the layer's input and recomputes the potentials from it.
+Backward keeps the layer's input and recomputes the potentials from it. The norm's own arithmetic, on one
+number per channel, stays in PyTorch: kernels give it moments, and take its scale and shift.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,9 +16,23 @@ from deepspike.kernels.compact import Compact
 from deepspike.kernels.dynamics import ADD, AND, CURRENT, NO_JOIN, PASS, Dynamics
 
 Moments = Callable[[int], tuple[Tensor, Tensor]]
-"""Given 1 or T groups of steps, the mean and biased variance [groups, C] of a layer's input."""
-Norm = Callable[[Tensor, Moments], tuple[Tensor, Tensor]]
-"""Given the input [T, B, C, ...] and its moments, the scale and shift [1 or T, C] that normalise it."""
+"""Given 1 or T groups of steps, the mean and biased variance [groups, C] of what a norm reads."""
+
+
+class Norm(Protocol):
+    def scale_and_shift(self, x: Tensor, moments: Moments, track: bool = True) -> tuple[Tensor, Tensor]:
+        """The [1 or T, C] tables that normalise x [T, B, C, ...]. `track` updates running statistics."""
+
+
+def _numbers(dynamics: Dynamics) -> list[float]:
+    return [float(field) for field in dynamics]
+
+
+def _pull(moments: Tensor, grad_moments: Tensor, count: int) -> Tensor:
+    """The table that gives each value's gradient through the moments of the `count` values that it is among."""
+    by_mean, by_variance = grad_moments / count
+    slope = 2 * by_variance
+    return torch.stack([slope, by_mean - slope * moments[0]])
 
 
 class _Moments(torch.autograd.Function):
@@ -33,11 +48,43 @@ class _Moments(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_x: Tensor, grad_moments: Tensor) -> tuple[Tensor, None]:
         x, moments = ctx.saved_tensors
-        by_mean, by_variance = grad_moments / (x.numel() // moments[0].numel())
-        slope = 2 * by_variance
-        table = torch.stack([slope, by_mean - slope * moments[0]])
+        pull = _pull(moments, grad_moments, x.numel() // moments[0].numel())
         # Only _Fire reads the x passed through, so nothing else holds this gradient.
-        return ops.add_affine_over(x, table, grad_x.contiguous()), None
+        return ops.add_affine_over(x, pull, grad_x.contiguous()), None
+
+
+class _PotentialMoments(torch.autograd.Function):
+    """The same for the moments of the potentials, already measured along with the table that they gave."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, leak: Tensor | None, moments: Tensor, table: Tensor, dynamics: Dynamics
+    ) -> tuple[Tensor, Tensor]:
+        ctx.numbers = _numbers(dynamics._replace(join=NO_JOIN))
+        ctx.save_for_backward(x, leak, moments, table)
+        return x.view_as(x), moments.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_x: Tensor, grad_moments: Tensor) -> tuple[Tensor | None, ...]:
+        x, leak, moments, table = ctx.saved_tensors
+        pull = _pull(moments, grad_moments, x[0].numel() // x.shape[-1])
+        grads = ops.fire_backward(x, table, leak, None, ctx.numbers, len(pull[0]), None, grad_x.contiguous(), pull)
+        return grads[0], None if leak is None else grads[2], None, None, None
+
+
+def _measure_potentials(
+    x: Tensor, rows: Tensor, leak: Tensor | None, dynamics: Dynamics, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    """Moments and table, both [2, T, C]. Each step's potentials depend on the last step's table."""
+    charged, row, measured = None, None, []
+    for t in range(len(x)):
+        charged = ops.recharge(rows[min(t, len(rows) - 1)][None], row, leak, _numbers(dynamics), charged)
+        measured.append(ops.moments_forward(charged, 1))
+        moments = torch.cat(measured, 1)
+        table = torch.stack(norm.scale_and_shift(x[: t + 1], lambda _, m=moments: m.unbind(), False)).float()  # type: ignore[misc]
+        row = table[:, -1:].contiguous()
+    return moments, table
 
 
 class _Fire(torch.autograd.Function):
@@ -48,36 +95,39 @@ class _Fire(torch.autograd.Function):
         table: Tensor | None,
         leak: Tensor | None,
         shortcut: Tensor | None,
-        shortcut_bytes: Compact | None,
+        kept: Compact | None,
         dynamics: Dynamics,
         steps: int,
         want_counts: bool,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.numbers, ctx.join = [float(field) for field in dynamics], dynamics.join
-        out, counts = ops.fire_forward(x, table, leak, shortcut, ctx.numbers, steps, want_counts)
-        kept, ctx.divisor = (shortcut, 1) if shortcut_bytes is None else shortcut_bytes[:2]
-        ctx.save_for_backward(x, table, leak, None if dynamics.join == ADD else kept)
+        want_currents: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        wanted = want_counts, want_currents
+        out, counts, currents = ops.fire_forward(x, table, leak, shortcut, _numbers(dynamics), steps, *wanted)
+        # A shortcut that is not kept was simply added, and takes the output's gradient as it is.
+        ctx.numbers = _numbers(dynamics if kept is not None else dynamics._replace(join=NO_JOIN))
+        ctx.steps, ctx.has_shortcut, ctx.has_currents = steps, shortcut is not None, want_currents
+        ctx.rebuild = None if kept is None else kept.rebuild
+        ctx.save_for_backward(x, table, leak, *(() if kept is None else kept.tensors))
         ctx.mark_non_differentiable(counts)
         ctx.set_materialize_grads(False)
-        return out, counts
+        return out, counts, currents
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * 8
-        x, table, leak, kept = ctx.saved_tensors
-        shortcut = None if kept is None else compact.restore(kept, ctx.divisor, x.dtype)
-        grad = grad.contiguous()
+    def backward(ctx: Any, grad: Tensor | None, _: None, grad_currents: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, table, leak, *kept = ctx.saved_tensors
+        shortcut = None if ctx.rebuild is None else ctx.rebuild(*kept, x.dtype).contiguous()
+        grad = None if grad is None else grad.contiguous()
+        grad_currents = grad_currents.contiguous() if ctx.has_currents and grad_currents is not None else None
         grad_x, grad_table, grad_leak, grad_shortcut = ops.fire_backward(
-            x, table, leak, shortcut, ctx.numbers, grad
+            x, table, leak, shortcut, ctx.numbers, ctx.steps, grad, grad_currents, None
         )
         return (
             grad_x,
             None if table is None else grad_table,
             None if leak is None else grad_leak,
-            None if ctx.join == NO_JOIN else grad if ctx.join == ADD else grad_shortcut,
-            *(None,) * 4,
+            None if not ctx.has_shortcut else grad if shortcut is None else grad_shortcut,
+            *(None,) * 5,
         )
 
 
@@ -99,11 +149,19 @@ def _largest_count(dynamics: Dynamics, shortcut: Compact | None) -> int | None:
     return most if most <= (255 if dynamics.divisor == 1 else 64) else None
 
 
+def _replay(inputs: tuple[Tensor | None, ...], dynamics: Dynamics, steps: int, most: int) -> Compact:
+    def rebuild(*saved: Any) -> Tensor:
+        x, table, leak, shortcut, dtype = saved
+        return ops.fire_forward(x, table, leak, shortcut, _numbers(dynamics), steps, False, False)[0].to(dtype)
+
+    return Compact(tuple(None if x is None else x.detach() for x in inputs), rebuild, dynamics.divisor, most)
+
+
 def _innermost(x: Tensor) -> int:
     """The dimension to move last so that a channels-last `x` is contiguous, and needs no copy."""
-    if x.ndim > 2 and not x.is_contiguous():
-        return 1 if x.movedim(1, -1).is_contiguous() else 2
-    return x.ndim - 1
+    if x.ndim == 4 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+        return 1
+    return 2 if x.ndim > 2 and (x.movedim(2, -1).is_contiguous() or not x.is_contiguous()) else x.ndim - 1
 
 
 def fire(
@@ -114,30 +172,48 @@ def fire(
     norm: Norm | None = None,
     shortcut: Tensor | None = None,
     steps: int | None = None,
-) -> Tensor:
+    want_currents: bool = False,
+) -> tuple[Tensor, Tensor]:
     """Run x [T, ...] through `norm` (channels in dimension 2), the neuron, and its join with `shortcut`.
 
-    With `steps`, x is a single step that is presented that many times. The result has x's dtype.
+    With `steps`, x is a single step that is presented that many times. Returns the output and, if wanted,
+    the currents that the neuron received, both in x's dtype.
     """
+    steps = steps or len(x)
     channel = _innermost(x) if norm is None else 2
     rows = x.movedim(channel, -1).contiguous()
-
-    def moments(groups: int) -> tuple[Tensor, Tensor]:
-        nonlocal rows
-        rows, both = _Moments.apply(rows, groups)
-        return both.unbind()
-
-    table = None if norm is None else torch.stack(norm(x, moments)).float()
-    shortcut_bytes = None
-    if shortcut is not None:
-        shortcut_bytes = compact.find(shortcut)
-        shortcut = shortcut.to(x.dtype).movedim(channel, -1).contiguous()
-    most = _largest_count(dynamics, shortcut_bytes) if channel == 2 and compact.wanted() else None
     leak = None if leak is None else leak.float().reshape(())
-    out, counts = _Fire.apply(
-        rows, table, leak, shortcut, shortcut_bytes, dynamics, steps or len(x), most is not None
-    )
+
+    table = None
+    if norm is not None:
+        sequence = x.expand(steps, *x.shape[1:])
+
+        def moments(groups: int) -> tuple[Tensor, Tensor]:
+            nonlocal rows
+            if dynamics.norm_potential:
+                with torch.no_grad():
+                    measured = _measure_potentials(sequence, rows, leak, dynamics, norm)
+                rows, both = _PotentialMoments.apply(rows, leak, *measured, dynamics)
+            else:
+                rows, both = _Moments.apply(rows, min(groups, len(rows)))
+            return both.expand(2, groups, -1).unbind()
+
+        table = torch.stack(norm.scale_and_shift(sequence, moments)).float()
+
+    noted = kept = None
+    if shortcut is not None:
+        noted, shortcut = compact.find(shortcut), shortcut.to(x.dtype)
+        if dynamics.join != ADD and (dynamics.join, dynamics.firing) != (CURRENT, PASS):
+            kept = noted or compact.as_it_is(shortcut)
+        shortcut = shortcut.movedim(channel, -1).contiguous()
+    most = _largest_count(dynamics, noted) if channel == 2 and compact.wanted() else None
+    # The spikes can be replayed for nothing when backward keeps all that made them.
+    replays = rows.requires_grad and (shortcut is None or (kept is not None and noted is None))
+    want_counts = most is not None and not replays
+    out, counts, currents = _Fire.apply(rows, table, leak, shortcut, kept, dynamics, steps, want_counts, want_currents)
     out = out.movedim(-1, channel)
-    if most is not None:
-        compact.attach(out, Compact(counts, dynamics.divisor, most))
-    return out
+    if most is not None and replays:
+        compact.attach(out, _replay((rows, table, leak, shortcut), dynamics, steps, most))
+    elif most is not None:
+        compact.attach(out, compact.as_bytes(counts, dynamics.divisor, most))
+    return out, currents.movedim(-1, channel) if want_currents else currents

@@ -9,9 +9,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from deepspike.kernels.backend import kernels_for
-from deepspike.kernels.dynamics import ADD, NO_JOIN, Dynamics
+from deepspike.kernels.dynamics import Dynamics
 from deepspike.kernels.memory import empty
 
 Arguments = ParamSpec("Arguments")
@@ -32,7 +33,7 @@ def _operator(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 def _run(kernel: str, x: Tensor, *args: Any) -> None:
     # A fake tensor asks only for the shapes of the outputs.
-    if not isinstance(x, torch._subclasses.FakeTensor):
+    if not isinstance(x, FakeTensor):
         getattr(kernels_for(x), kernel)(x, *args)
 
 
@@ -49,15 +50,17 @@ def fire_forward(
     numbers: list[float],
     steps: int,
     want_counts: bool,
-) -> tuple[Tensor, Tensor]:
-    """Norm, neuron and join of x [1 or steps, ..., C]: the output [steps, ..., C], and the same as bytes.
+    want_currents: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Norm, neuron and join of x [1 or steps, ..., C].
 
+    Gives the output [steps, ..., C], output × divisor as bytes, and the currents that the neuron received.
     `table` is float32 [2, 1 or steps, C], the norm's scale and shift. `leak` is a learnt float32 scalar.
     """
     shape = (steps, *x.shape[1:])
-    out, counts = empty(x, shape), _optional(x, shape, want_counts, torch.uint8)
-    _run("fire_forward", x, table, leak, shortcut, Dynamics.from_numbers(numbers), out, counts)
-    return out, counts
+    outputs = (empty(x, shape), _optional(x, shape, want_counts, torch.uint8), _optional(x, shape, want_currents))
+    _run("fire_forward", x, table, leak, shortcut, Dynamics.from_numbers(numbers), *outputs)
+    return outputs
 
 
 @_operator
@@ -67,25 +70,48 @@ def fire_backward(
     leak: Tensor | None,
     shortcut: Tensor | None,
     numbers: list[float],
-    grad: Tensor,
+    steps: int,
+    grad: Tensor | None,
+    grad_currents: Tensor | None,
+    pull: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of x, the table, the leak and the shortcut. Under ADD the last is `grad`, and is left out."""
+    """Gradients of x, the table, the leak and the shortcut.
+
+    They come from the gradients of the output and of the first few steps' currents, and from one on the
+    potentials H themselves: H·pull[0] + pull[1], for a table `pull`.
+    """
     dynamics = Dynamics.from_numbers(numbers)
-    grad_x = empty(x, x.shape)
-    grad_table = x.new_empty((0,) if table is None else table.shape, dtype=torch.float32)
-    grad_leak = _optional(x, (), leak is not None, torch.float32)
-    grad_shortcut = _optional(x, grad.shape, dynamics.join not in (NO_JOIN, ADD))
-    grads = grad_x, grad_table, grad_leak, grad_shortcut
-    _run("fire_backward", x, table, leak, shortcut, dynamics, grad, *grads)
+    grads = (
+        empty(x, x.shape),
+        x.new_empty((0,) if table is None else table.shape, dtype=torch.float32),
+        _optional(x, (), leak is not None, torch.float32),
+        _optional(x, (steps, *x.shape[1:]), shortcut is not None),
+    )
+    _run("fire_backward", x, table, leak, shortcut, dynamics, steps, (grad, grad_currents, pull), grads)
     return grads
+
+
+@_operator
+def recharge(
+    x: Tensor, table: Tensor | None, leak: Tensor | None, numbers: list[float], charged: Tensor | None
+) -> Tensor:
+    """The float32 potentials H of the step x [1, ..., C], from the last step's H and its table, if any."""
+    out = empty(x, x.shape, torch.float32)
+    _run("recharge", x, table, leak, Dynamics.from_numbers(numbers), charged, out)
+    return out
 
 
 @_operator
 def moments_forward(x: Tensor, groups: int) -> Tensor:
     """Float32 [2, groups, C]: the mean and biased variance of each of `groups` equal runs of x [..., C]."""
     out = empty(x, (2, groups, x.shape[-1]), torch.float32)
-    _run("moments_forward", x, out)
-    return out
+    if isinstance(x, FakeTensor):
+        return out
+    rows = x.view(groups, -1, x.shape[-1])
+    # Sums of distances from a rough mean, and of their squares, do not cancel when the mean dwarfs the spread.
+    pivots = rows[:, :: max(1, rows.shape[1] // 15)].mean(1, dtype=torch.float32)
+    offset, square = kernels_for(x).sum_deviations(x, pivots) / rows.shape[1]
+    return torch.stack([pivots + offset, (square - offset * offset).clamp_min(0)], out=out)
 
 
 @_operator

@@ -41,5 +41,5 @@ def max_pool(x: Tensor, side: int, stride: int, padding: int, size: list[int]) -
     )
     out = out.unflatten(0, x.shape[:2]).movedim(-1, 2)
     if spikes is not None:
-        compact.attach(out, spikes._replace(counts=counts.unflatten(0, x.shape[:2])))
+        compact.attach(out, compact.as_bytes(counts.unflatten(0, x.shape[:2]), spikes.divisor, spikes.most))
     return out

@@ -30,11 +30,7 @@ def count(potential: Tensor, dynamics: Dynamics) -> Tensor:
 
 
 def step(
-    current: Tensor,
-    potential: Tensor,
-    dynamics: Dynamics,
-    fire: Callable[[Tensor], Tensor],
-    leak: Tensor | None = None,
+    current: Tensor, potential: Tensor, dynamics: Dynamics, fire: Callable[[Tensor], Tensor], leak: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """One step of the recurrence: (output, potential after reset). A learnt `leak` replaces the fixed one."""
     d = dynamics

@@ -5,10 +5,11 @@ import inspect
 from typing import Any
 
 from deepspike.errors import require_count, require_known
-from deepspike.models import sew
+from deepspike.models import espikeformer, rtformer, sew
 from deepspike.models.classifier import Classifier
+from deepspike.nn.unit import MAX_TIME_STEPS
 
-_MODELS = sew.MODELS
+_MODELS = sew.MODELS | espikeformer.MODELS | rtformer.MODELS
 
 
 def list_models() -> list[str]:
@@ -28,6 +29,7 @@ def create_model(name: str, **arguments: Any) -> Classifier:
         require_known(key, defaults, f"{name} argument")
     arguments = defaults | arguments
     require_count(arguments["in_channels"], "in_channels", most=4096)
+    require_count(arguments["time_steps"], "time_steps", most=MAX_TIME_STEPS)
     model = _MODELS[name](**arguments)
     model.origin = name, copy.deepcopy(arguments)
     return model

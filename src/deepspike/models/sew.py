@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_known
 from deepspike.models.classifier import Classifier
-from deepspike.nn import LIF, SFA, BatchNorm, Block, Conv2d, MaxPool2d, Unit
+from deepspike.nn import LIF, Block, Conv2d, MaxPool2d, Unit
 from deepspike.nn.neurons import NeuronChoice, make_neuron
+from deepspike.nn.norm_choice import NormChoice, make_norm, steady_current
 
 
 class ResidualBlock(Block):
@@ -39,6 +40,8 @@ class _Parts:
     kind: str
     join: str
     neuron: NeuronChoice
+    norm: NormChoice
+    time_steps: int
     zero_init: bool
 
     def __post_init__(self) -> None:
@@ -50,7 +53,12 @@ class _Parts:
             raise InputError("zero_init would silence a network without shortcuts: drop it.")
 
     def unit(self, before: int, after: int, kernel: int, stride: int = 1, join: str | None = None) -> Unit:
-        return Unit(Conv2d(before, after, kernel, stride), BatchNorm(after), make_neuron(self.neuron), join)
+        return self.around(Conv2d(before, after, kernel, stride), after, join)
+
+    def around(self, synapse: nn.Module, width: int, join: str | None = None, fires: bool = True) -> Unit:
+        neuron = make_neuron(self.neuron) if fires else None
+        norm = make_norm(self.norm, width, self.time_steps, None if join == "current" else neuron)
+        return Unit(synapse, norm, neuron, join)
 
     def block(self, before: int, width: int, stride: int = 1, bottleneck: bool = False) -> ResidualBlock:
         join = {"sew": self.join, "spiking": "current", "plain": None}[self.kind]
@@ -64,19 +72,17 @@ class _Parts:
             self._start_as_identity(last)
         shortcut: nn.Module | None = None if join is None else nn.Identity()
         if join is not None and (stride != 1 or before != after):
-            neuron = make_neuron(self.neuron) if self.kind == "sew" else None
-            shortcut = Unit(Conv2d(before, after, 1, stride), BatchNorm(after), neuron)
+            shortcut = self.around(Conv2d(before, after, 1, stride), after, fires=self.kind == "sew")
         return ResidualBlock([*units, last], shortcut)
 
     def _start_as_identity(self, last: Unit) -> None:
         nn.init.zeros_(last.norm.get_parameter("weight"))
         if self.join == "and":
-            # The least current that makes the neuron fire at every step.
-            neuron = last.neuron
-            current = neuron.levels if isinstance(neuron, SFA) else getattr(neuron, "threshold", 1.0)
-            if isinstance(neuron, LIF) and neuron.decay_input:
-                current *= neuron.tau * 1.001  # a margin for the rounding of 1/τ
-            nn.init.constant_(last.norm.get_parameter("bias"), current)
+            if last.norm.bias is None:
+                raise InputError("zero_init with join='and' needs a norm with a shift. Choose another norm.")
+            # A leaky neuron gets a margin for the rounding of 1/τ.
+            margin = 1.001 if isinstance(last.neuron, LIF) else 1
+            nn.init.constant_(last.norm.get_parameter("bias"), steady_current(last.neuron) * margin)
 
 
 def resnet(
@@ -89,12 +95,13 @@ def resnet(
     time_steps: int = 4,
     join: str = "add",
     neuron: NeuronChoice = "if",
+    norm: NormChoice = "bn",
     zero_init: bool = False,
     stem: str = "imagenet",
 ) -> Classifier:
     """The ImageNet layout. `stem="cifar"` keeps the resolution of small images: 3×3, with no stride or pool."""
     require_known(stem, ("imagenet", "cifar"), "stem")
-    parts = _Parts(block, join, neuron, zero_init)
+    parts = _Parts(block, join, neuron, norm, time_steps, zero_init)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     if stem == "imagenet":
         layers.update(stem=parts.unit(in_channels, 64, 7, 2), pool=MaxPool2d(3, 2, 1))
@@ -123,10 +130,11 @@ def seven_block_net(
     block: str = "sew",
     join: str = "add",
     neuron: NeuronChoice = "plif",
+    norm: NormChoice = "bn",
     zero_init: bool = False,
 ) -> Classifier:
     """The event-camera layout: a pool after every block, and a 1×1 unit wherever the width changes."""
-    parts = _Parts(block, join, neuron, zero_init)
+    parts = _Parts(block, join, neuron, norm, time_steps, zero_init)
     layers: list[nn.Module] = []
     before = in_channels
     for width in widths:
@@ -148,15 +156,16 @@ def small_net(
     block: str = "sew",
     join: str = "add",
     neuron: NeuronChoice = "if",
+    norm: NormChoice = "bn",
     zero_init: bool = False,
 ) -> Classifier:
     """Our layout for 32² images. Each stage of (width, blocks) opens with a unit that pools its currents."""
-    parts = _Parts(block, join, neuron, zero_init)
+    parts = _Parts(block, join, neuron, norm, time_steps, zero_init)
     layers: list[nn.Module] = [parts.unit(in_channels, stem_width, 3)]
     before = stem_width
     for width, depth in stages:
         synapse = nn.Sequential(Conv2d(before, width, 3), MaxPool2d(2, ceil_mode=True))
-        layers.append(Unit(synapse, BatchNorm(width), make_neuron(neuron)))
+        layers.append(parts.around(synapse, width))
         layers += [parts.block(width, width) for _ in range(depth)]
         before = width
     return Classifier(nn.Sequential(*layers), before, num_classes, in_channels, time_steps)

@@ -3,34 +3,46 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from deepspike.errors import InputError
+from deepspike.models.checkpoint import Checkpoint, keys_of_places
 from deepspike.models.classifier import Classifier
 from deepspike.models.sew import ResidualBlock
 from deepspike.nn import Unit
-
-FIRST_WEIGHTS = "conv1.weight", "conv.0.0.0.weight"
 
 # Where each of our modules lives in a checkpoint.
 Places = Iterator[tuple[nn.Module | None, str]]
 
 
-def recorded_arguments(options: dict[str, Any]) -> dict[str, Any]:
-    """T and the join, which weights cannot tell, from the options that a training run recorded."""
-    arguments: dict[str, Any] = {}
-    if isinstance(options.get("T"), int):
-        arguments["time_steps"] = options["T"]
-    if (join := str(options.get("connect_f")).lower()) in ("add", "and", "iand"):
-        arguments["join"] = join
-    return arguments
+def _recorded_join(checkpoint: Checkpoint) -> str | None:
+    join = str(checkpoint.options.get("connect_f")).lower()
+    return join if join in ("add", "and", "iand") else None
 
 
-def has_join(model: Classifier) -> bool:
-    return any(
-        isinstance(layer, ResidualBlock) and layer.last.join not in (None, "current")
-        for layer in model.modules()
-    )
+def implied_arguments(checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    """Sizes from the shapes. T and the join, which weights cannot tell, from the options that the run recorded."""
+    arguments = {"time_steps": checkpoint.options.get("T"), "join": _recorded_join(checkpoint)}
+    for key, value in checkpoint.weights.items():
+        if key in ("fc.weight", "out.weight") and value.ndim == 2:
+            arguments["num_classes"] = len(value)
+        elif key in ("conv1.weight", "conv.0.0.0.weight") and value.ndim == 4:
+            arguments["in_channels"] = value.shape[1]
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:
+    """How the authors' evaluation differs from the usual one for ImageNet: not at all."""
+    return {}
+
+
+def usable_weights(model: Classifier, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The file's weights, once its join is known not to contradict the model's."""
+    joins = {layer.last.join for layer in model.modules() if isinstance(layer, ResidualBlock)} - {None, "current"}
+    join = _recorded_join(checkpoint)
+    if join and joins - {join}:
+        raise InputError(f"{checkpoint.source} was trained with join={join!r}. Build the model with that join.")
+    return checkpoint.weights
 
 
 def _unit(unit: Any, pair: str, neuron: str) -> Places:
@@ -71,21 +83,9 @@ def _norms_by_order(places: list[tuple[nn.Module | None, str]], keys: list[str])
     return dict(zip(absent, unknown, strict=True)) if len(absent) == len(unknown) else {}
 
 
-def authors_keys(model: Classifier, keys: list[str]) -> dict[str, str]:
-    """For each key of `model`'s state dict, the one to read from a checkpoint that has `keys`."""
-    name = model.origin[0] if model.origin else ""
-    renamed: dict[str, str] = {}
-    if "resnet" in name:
-        places = list(_resnet(model))
-    elif name.endswith("7b"):
-        places = list(_seven_block_net(model))
-        renamed = _norms_by_order(places, keys)
-    else:
-        raise InputError(f"{name} is our own layout, so no authors' checkpoint fits it. Use deepspike.load.")
-    ours = {module: prefix for prefix, module in model.named_modules()}
-    return {
-        f"{ours[module]}.{leaf}": f"{renamed.get(place, place)}.{leaf}"
-        for module, place in places
-        if module is not None
-        for leaf in module.state_dict()
-    }
+def authors_keys(model: Classifier, checkpoint: Checkpoint) -> dict[str, str]:
+    if hasattr(model.body, "stem"):
+        return keys_of_places(model, _resnet(model))
+    places = list(_seven_block_net(model))
+    renamed = _norms_by_order(places, list(checkpoint.weights))
+    return keys_of_places(model, [(module, renamed.get(place, place)) for module, place in places])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from deepspike.errors import InputError, require_count, require_known
 from deepspike.kernels import backend, fused, reference
 from deepspike.kernels.dynamics import ATAN, COUNT_EVEN, COUNT_UP, SPIKE, Dynamics
+from deepspike.nn.norms import Affine
 from deepspike.nn.surrogates import IN_KERNELS, SURROGATES, Surrogate
 
 
@@ -34,15 +35,17 @@ class Neuron(nn.Module):
             raise InputError(f"A neuron takes [T, ...] with at least one step, not {list(current.shape)}.")
         form = self.kernel_form()
         if form is not None and backend.serves(current):
-            return fused.fire(current, form[0], leak=form[1])
-        steps = reference.widen(current).unbind()
-        state, outputs = self.initial_state(steps[0]), []
-        for step in steps:
-            output, state = self.step(step, state)
+            return fused.fire(current, form[0], leak=form[1])[0]
+        return self._unroll(current, self.step)
+
+    def _unroll(self, current: Tensor, step: Callable[[Tensor, Any], tuple[Tensor, Any]]) -> Tensor:
+        currents = reference.widen(current).unbind()
+        state, outputs = self.initial_state(currents[0]), []
+        for each in currents:
+            output, state = step(each, state)
             outputs.append(output)
-        return reference.stack_steps(outputs).to(
-            current.dtype if current.is_floating_point() else steps[0].dtype
-        )
+        dtype = current.dtype if current.is_floating_point() else currents[0].dtype
+        return reference.stack_steps(outputs).to(dtype)
 
 
 class _Recurrent(Neuron):
@@ -95,6 +98,18 @@ class IF(_Recurrent):
             surrogate = SURROGATES[surrogate]()
         self.threshold, self.reset_mode, self.reset_level = float(threshold), reset, float(reset_level)
         self.detach_reset, self.surrogate = detach_reset, surrogate
+
+    def forward(self, current: Tensor, norm: Affine | None = None) -> Tensor:
+        """With `norm`, the firing rule sees the normalised potential, while the raw one is carried on."""
+        if norm is None:
+            return super().forward(current)
+        normalise = norm.stepper(len(current))
+
+        def step(each: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+            fire = lambda charged: self._fire(normalise(charged))  # noqa: E731
+            return reference.step(each, state, self.dynamics(), fire, self.learnt_leak())
+
+        return self._unroll(current, step)
 
     def _leak(self) -> tuple[float, bool]:
         """κ, and whether it scales the input too."""
@@ -176,7 +191,7 @@ class SFA(_Recurrent):
         detach_reset: bool = False,
     ) -> None:
         super().__init__()
-        require_count(levels, "levels", most=2**24)
+        require_count(levels, "levels", most=2**16)
         require_known(ties, ("even", "up"), "tie rule")
         if not 0 <= carry <= 1:
             raise InputError(f"carry must be from 0 to 1, not {carry}.")

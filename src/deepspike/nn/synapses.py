@@ -35,13 +35,18 @@ class Conv2d(nn.Conv2d):
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def without_bias(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The convolution alone, by this layer's weight or another of its shape."""
         _require_sequence(x, self, self.in_channels)
-        if not backend.serves(x):
-            return super().forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        weight = self.weight if weight is None else weight
         padding: Any = self.padding
         library = convolution.Library(self.stride, padding, self.dilation, self.groups)
-        out = convolution.convolve(x, self.weight, library, self.training)
+        if backend.serves(x) and not torch.compiler.is_compiling():
+            return convolution.convolve(x, weight, library, self.training)
+        return library.forward(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.without_bias(x)
         return out if self.bias is None else out + self.bias.to(out.dtype)[:, None, None]
 
 

@@ -1,13 +1,17 @@
 """The two layers that a network is strung from: its input, and the synapse-norm-neuron unit."""
 
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_count, require_known
 from deepspike.kernels import backend, fused, reference
 from deepspike.kernels.dynamics import CURRENT, JOINS, NO_JOIN, Dynamics
-from deepspike.nn.neurons import Neuron
-from deepspike.nn.norms import BatchNorm
-from deepspike.nn.synapses import is_stepwise
+from deepspike.kernels.fused import Moments
+from deepspike.nn.neurons import IF, Neuron
+from deepspike.nn.norms import Affine
+from deepspike.nn.synapses import Conv2d, is_stepwise
 
 MAX_TIME_STEPS = 4096
 
@@ -30,9 +34,7 @@ class Input(nn.Module):
                 f"Put channels before height and width, or build the model with in_channels={x.shape[-3]}."
             )
         if not x.is_floating_point():
-            raise InputError(
-                f"The input is {x.dtype}: convert it with .float(), and scale it as in training."
-            )
+            raise InputError(f"The input is {x.dtype}: convert it with .float(), and scale it as in training.")
         sequence = x[None] if x.ndim == 4 else x.transpose(0, 1)
         sequence = sequence.movedim(2, -1).contiguous().movedim(-1, 2)
         return sequence.expand(self.time_steps, -1, -1, -1, -1) if x.ndim == 4 else sequence
@@ -46,7 +48,7 @@ def _is_still(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.stride(0) == 0 and not x.requires_grad
 
 
-def _is_watched(module: nn.Module | None) -> bool:
+def is_watched(module: nn.Module | None) -> bool:
     """Whether a hook expects this module to be called."""
     return module is not None and bool(
         module._forward_hooks
@@ -56,55 +58,108 @@ def _is_watched(module: nn.Module | None) -> bool:
     )
 
 
+class _AfterBias(NamedTuple):
+    """The tables of `norm` for x + `bias`, rewritten for x, which spares a pass to add the bias."""
+
+    norm: Affine
+    bias: Tensor
+
+    def scale_and_shift(self, x: Tensor, moments: Moments, track: bool = True) -> tuple[Tensor, Tensor]:
+        def shifted(groups: int) -> tuple[Tensor, Tensor]:
+            mean, variance = moments(groups)
+            return mean + self.bias, variance
+
+        scale, shift = self.norm.scale_and_shift(x, shifted, track)
+        return scale, shift + scale * self.bias
+
+
 class Unit(nn.Module):
     """`synapse`, `norm`, then `neuron` if there is one. The last two and the join run as one kernel.
 
     `join` says how the shortcut p given to `forward` meets the spikes S: "add" (S + p), "and" (S·p) or
     "iand" ((1 − S)·p); or "current", which adds p to the norm's output before the neuron.
-    A still image goes through the synapse and the norm once, not once per step.
+    With `stream`, `forward` returns that current too, as (current, spikes), to be the next shortcut.
+    In training, `drop_path` is each sample's chance that only the shortcut gets through.
+    A still image goes through the synapse once, not once per step.
     """
 
     def __init__(
-        self, synapse: nn.Module, norm: nn.Module, neuron: nn.Module | None = None, join: str | None = None
+        self,
+        synapse: nn.Module,
+        norm: nn.Module,
+        neuron: nn.Module | None = None,
+        join: str | None = None,
+        *,
+        stream: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__()
         if join is not None:
             require_known(join, JOINS, "join")
-        self.synapse, self.norm, self.neuron, self.join = synapse, norm, neuron, join
+        self.synapse, self.norm, self.neuron, self.join, self.stream = synapse, norm, neuron, join, stream
+        if not 0 <= drop_path < 1 or (drop_path and join != "current"):
+            raise InputError(f"drop_path must be from 0 to below 1, and needs join='current'; it is {drop_path}.")
+        self.drop_path = drop_path
+        if self._norms_potential() and (not isinstance(neuron, IF) or join == "current" or stream):
+            raise InputError(
+                "A norm on the potential needs an IF, LIF or PLIF neuron, and a current that joins nothing. "
+                "Use a norm on the input here."
+            )
+
+    def _norms_potential(self) -> bool:
+        return isinstance(self.norm, Affine) and self.norm.on_potential
 
     def _kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
-        if (
-            type(self.norm).forward is not BatchNorm.forward
-            or _is_watched(self.norm)
-            or _is_watched(self.neuron)
-        ):
+        if type(self.norm).forward is not Affine.forward or is_watched(self.norm) or is_watched(self.neuron):
+            return None
+        if self.drop_path and self.training:
             return None
         if self.neuron is None:
             return Dynamics(), None
-        return self.neuron.kernel_form() if isinstance(self.neuron, Neuron) else None
+        form = self.neuron.kernel_form() if isinstance(self.neuron, Neuron) else None
+        if form is None or not self._norms_potential():
+            return form
+        # Through an attached reset, later statistics would depend on earlier tables; the kernels assume not.
+        return (form[0]._replace(norm_potential=1), form[1]) if form[0].detach_reset else None
 
-    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Any:
         if (shortcut is None) != (self.join is None):
             raise InputError("A Unit takes a shortcut if, and only if, it was built with a join.")
         join = NO_JOIN if self.join is None else JOINS[self.join]
-        still = _is_still(x) and is_stepwise(self.synapse) and type(self.norm) is BatchNorm
-        current = self.synapse(x[:1] if still else x)
-        steps = (x if still else current).shape[0]
+        still = _is_still(x) and is_stepwise(self.synapse)
+        source = x[:1] if still else x
 
-        form = self._kernel_form() if backend.serves(current) else None
-        if form is not None and (shortcut is None or shortcut.shape == (steps, *current.shape[1:])):
-            norm: BatchNorm = self.norm  # type: ignore[assignment]
+        form = self._kernel_form() if backend.serves(x) else None
+        if form is not None:
+            norm: Any = self.norm
+            synapse: Any = self.synapse
+            if type(synapse) is Conv2d and synapse.bias is not None and not (is_watched(synapse) or norm.on_potential):
+                current, norm = synapse.without_bias(source), _AfterBias(norm, synapse.bias)
+            else:
+                current = synapse(source)
+            steps = len(x if still else current)
+            if shortcut is not None and shortcut.shape != (steps, *current.shape[1:]):
+                raise InputError(f"The shortcut is {list(shortcut.shape)}, not {[steps, *current.shape[1:]]}.")
+            both = self.stream and self.neuron is not None
             dynamics = form[0]._replace(join=join)
-            return fused.fire(
-                current, dynamics, leak=form[1], norm=norm.scale_and_shift, shortcut=shortcut, steps=steps
+            out, current = fused.fire(
+                current, dynamics, leak=form[1], norm=norm, shortcut=shortcut, steps=steps, want_currents=both
             )
+            return (current if both else out, out) if self.stream else out
 
-        current = self.norm(current)
+        current = self.synapse(source)
         if still:
-            current = current.expand(steps, *current.shape[1:])
+            current = current.expand(len(x), *current.shape[1:])
+        if self.neuron is not None and self._norms_potential():
+            return reference.join(self.neuron(current, self.norm), shortcut, join)
+        current = self.norm(current)
+        if self.drop_path and self.training:
+            keep = 1 - self.drop_path
+            current = current * (torch.rand_like(current[:1, :, :1, :1, :1], dtype=torch.float32) < keep) / keep
         if join == CURRENT:
             current = current + shortcut
-        return reference.join(current if self.neuron is None else self.neuron(current), shortcut, join)
+        out = reference.join(current if self.neuron is None else self.neuron(current), shortcut, join)
+        return (current, out) if self.stream else out
 
     def extra_repr(self) -> str:
-        return "" if self.join is None else f"join={self.join!r}"
+        return f"join={self.join!r}, stream={self.stream}" if self.join or self.stream else ""

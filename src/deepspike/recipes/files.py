@@ -21,9 +21,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not TOML in UTF-8 ({error}). `deepspike recipes digits` shows one."
-        ) from None
+        raise InputError(f"{path} is not TOML in UTF-8 ({error}). `deepspike recipes digits` shows one.") from None
 
 
 def list_recipes() -> list[str]:
@@ -61,9 +59,7 @@ def load_recipe(source: str | Path, **overrides: Any) -> Recipe:
 
 def _toml_value(value: Any) -> str:
     if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{json.dumps(key)} = {_toml_value(item)}" for key, item in value.items()) + "}"
-        )
+        return "{" + ", ".join(f"{json.dumps(key)} = {_toml_value(item)}" for key, item in value.items()) + "}"
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError:

@@ -8,9 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from deepspike.errors import InputError, require_known
 
 
-def _setting(
-    default: Any, meaning: str, least: float = 0, most: float = math.inf, fixed: bool = False
-) -> Any:
+def _setting(default: Any, meaning: str, least: float = 0, most: float = math.inf, fixed: bool = False) -> Any:
     """A `fixed` setting shapes what a checkpoint holds, so a resumed run cannot change it."""
     metadata = {"meaning": meaning, "range": (least, most), "fixed": fixed}
     if isinstance(default, dict):
@@ -27,20 +25,14 @@ class Recipe:
     holdout: float = _setting(
         0.0, "Share of train to validate on. 0: a tenth, if there is no val or test.", most=0.9, fixed=True
     )
-    image_size: int = _setting(
-        0, "Side of the square input. 0: the images' own, up to 64.", most=4096, fixed=True
-    )
+    image_size: int = _setting(0, "Side of the square input. 0: the images' own, up to 64.", most=4096, fixed=True)
     crop_fraction: float = _setting(1.0, "Share of the short side that evaluation keeps.", 0.1, 1, fixed=True)
     interpolation: Literal["bilinear", "bicubic"] = _setting("bilinear", "For resizing.", fixed=True)
-    pixel_statistics: Literal["data", "imagenet"] = _setting(
-        "data", "Whose mean and deviation to use.", fixed=True
-    )
+    pixel_statistics: Literal["data", "imagenet"] = _setting("data", "Whose mean and deviation to use.", fixed=True)
 
     flip: bool = _setting(False, "Mirror images at random.")
     shift: int = _setting(0, "Move images by up to this many pixels.", most=4096)
-    crop_area: float = _setting(
-        1.0, "Below 1: random resized crops, down to this share of the area.", 0.01, 1
-    )
+    crop_area: float = _setting(1.0, "Below 1: random resized crops, down to this share of the area.", 0.01, 1)
     erase: float = _setting(0.0, "Chance of erasing a random box.", most=1)
     policy: str = _setting("", "A timm RandAugment policy, such as rand-m9-mstd0.5-inc1.")
     mixup: float = _setting(0.0, "Mixup's alpha.")
@@ -48,17 +40,15 @@ class Recipe:
 
     model: str = _setting("sew_small", "See `deepspike models`.", fixed=True)
     time_steps: int = _setting(0, "T. 0: the model's own.", fixed=True)
-    model_options: dict = _setting(
-        {}, "Other arguments of the model, such as join=iand neuron=lif.", fixed=True
-    )
-    init: str = _setting(
-        "", "A saved model to fine-tune. It brings its architecture and preprocessing.", fixed=True
-    )
+    model_options: dict = _setting({}, "Other arguments of the model, such as join=iand neuron=lif.", fixed=True)
+    init: str = _setting("", "A saved model to fine-tune. It brings its architecture and preprocessing.", fixed=True)
 
     epochs: int = _setting(30, "Passes over the training data.", least=1)
     batch_size: int = _setting(64, "Samples per optimiser step, over all devices.", least=2)
     accumulate: int = _setting(1, "Cut each device's batch into this many passes, to save memory.", least=1)
     label_smoothing: float = _setting(0.1, "Share of each target spread over all classes.", most=1)
+    loss: Literal["mean", "tet"] = _setting("mean", "Cross-entropy of the mean logits, or (TET) of each step's.")
+    tet_lambda: float = _setting(0.0, "Weight of TET's term that draws the logits towards 1.", most=1)
     optimizer: Literal["muon", "adamw", "lamb", "sgd"] = _setting("muon", "SGD has momentum 0.9.", fixed=True)
     lr: float = _setting(0.02, "Peak learning rate.")
     weight_decay: float = _setting(0.01, "Of weight matrices and kernels only.")
@@ -72,21 +62,15 @@ class Recipe:
     ema: float = _setting(
         0.0, "Decay of a weight average, which is then scored and saved. 0: none.", most=1, fixed=True
     )
-    seed: int = _setting(
-        0, "Of the weights, the split, the order and the augmentation.", most=2**32 - 1, fixed=True
-    )
+    seed: int = _setting(0, "Of the weights, the split, the order and the augmentation.", most=2**32 - 1, fixed=True)
 
-    precision: Literal["auto", "float32", "bf16", "fp16"] = _setting(
-        "auto", "auto: 16 bits where that is faster."
-    )
+    precision: Literal["auto", "float32", "bf16", "fp16"] = _setting("auto", "auto: 16 bits where that is faster.")
     device: Literal["auto", "cpu"] = _setting("auto", "auto: a GPU if there is one.")
     reference: bool = _setting(False, "Run in plain PyTorch, without the kernels.")
     compile: bool = _setting(False, "Run the model through torch.compile.")
     checkpoint_activations: bool = _setting(False, "Run each block again in backward, to save memory.")
     sync_norms: bool = _setting(False, "Pool the norms' statistics over all devices.")
-    workers: int = _setting(
-        -1, "Loader processes for data that streams from disk. -1: by the cores.", least=-1
-    )
+    workers: int = _setting(-1, "Loader processes for data that streams from disk. -1: by the cores.", least=-1)
     tensorboard: bool = _setting(False, "Also log to TensorBoard, in the run folder.")
     wandb: bool = _setting(False, "Also log to Weights & Biases.")
 

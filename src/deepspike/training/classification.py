@@ -16,25 +16,53 @@ from deepspike.recipes import Recipe
 from deepspike.training.devices import sum_over_ranks
 
 
+def tet_loss(
+    steps: Tensor, targets: Tensor, weight: float = 0.0, level: float = 1.0, label_smoothing: float = 0.0
+) -> Tensor:
+    """Temporal efficient training (Deng et al., 2022), on the logits [T, B, classes] of `forward_steps`.
+
+    (1 − `weight`) × the mean of each step's cross-entropy + `weight` × the logits' mean squared distance from `level`.
+    """
+    each = [functional.cross_entropy(step, targets, label_smoothing=label_smoothing) for step in steps]
+    return (1 - weight) * torch.stack(each).mean() + weight * (steps - level).square().mean()
+
+
+class _StepLogits(nn.Module):
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model.forward_steps(x)
+
+
 class Classification:
     """What the training loop needs to know of the task."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
-        self.smoothing, self.mix = recipe.label_smoothing, None
+        self.recipe, self.mix = recipe, None
         if recipe.mixup or recipe.cutmix:
             from timm.data import Mixup
 
             self.mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=0, num_classes=classes)
 
-    def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def network(self, model: Classifier) -> nn.Module:
+        """The module to wrap for devices and compilers, and then to give to `loss`."""
+        return _StepLogits(model)
+
+    def loss(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean loss of a batch, and the share of it that the model gets right."""
         targets = labels
         if self.mix is not None and len(images) > 1:
             even = len(images) // 2 * 2  # images mix in pairs
             images, targets = self.mix(images[:even], labels[:even])
             labels = targets.argmax(1)
-        logits = model(images).float()
-        loss = functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+        steps, recipe = network(images).float(), self.recipe
+        logits = steps.mean(0)
+        if recipe.loss == "tet":
+            loss = tet_loss(steps, targets, recipe.tet_lambda, label_smoothing=recipe.label_smoothing)
+        else:
+            loss = functional.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
         return loss, (logits.argmax(1) == labels).float().mean()
 
 
@@ -70,12 +98,7 @@ def evaluate(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> dict
     if not samples:
         raise InputError("There are no samples to evaluate. Give data with labelled images.")
     _require_finite(loss)
-    return {
-        "samples": samples,
-        "top1": first / samples,
-        "top5": five / samples,
-        "loss": loss.item() / samples,
-    }
+    return {"samples": samples, "top1": first / samples, "top5": five / samples, "loss": loss.item() / samples}
 
 
 def preprocessing_of(model: Classifier) -> Preprocessing:
@@ -112,9 +135,7 @@ def predict(model: Classifier, files: Sequence[str | Path]) -> list[dict[str, An
             logits = model(torch.stack([preprocessing.load(file) for file in batch]).to(model.head.weight))
             _require_finite(logits)
             best = logits.float().softmax(1).max(1)
-            for file, probability, index in zip(
-                batch, best.values.tolist(), best.indices.tolist(), strict=True
-            ):
+            for file, probability, index in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
                 predictions.append(
                     {"file": str(file), "label": classes[index], "index": index, "probability": probability}
                 )

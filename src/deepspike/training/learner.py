@@ -29,7 +29,7 @@ class Learner:
         # Precision is ours and not the accelerator's, which fixes it once for the whole process.
         self.dtype = compute_dtype(recipe.precision, self.device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        self._parallel = accelerator.prepare(model)
+        self._parallel = accelerator.prepare(self.task.network(model))
         self._forward: Any = torch.compile(self._parallel) if recipe.compile else self._parallel
 
     @property
@@ -84,12 +84,7 @@ class Learner:
         return all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
 
     def _parts(self) -> dict[str, Any]:
-        parts = {
-            "model": self.model,
-            "average": self.average,
-            "optimiser": self.optimiser,
-            "scaler": self.scaler,
-        }
+        parts = {"model": self.model, "average": self.average, "optimiser": self.optimiser, "scaler": self.scaler}
         return {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:

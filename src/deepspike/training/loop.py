@@ -40,11 +40,7 @@ def _accelerator(recipe: Recipe, folder: RunFolder) -> Accelerator:
     # Running statistics are shared once per epoch, not before every forward pass.
     ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
     return Accelerator(
-        cpu=on_cpu,
-        mixed_precision="no",
-        log_with=trackers or None,
-        project_dir=str(folder.path),
-        kwargs_handlers=[ddp],
+        cpu=on_cpu, mixed_precision="no", log_with=trackers or None, project_dir=str(folder.path), kwargs_handlers=[ddp]
     )
 
 
@@ -62,9 +58,7 @@ class _Run:
         self.display = Display(quiet or not self.accelerator.is_main_process)
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
         if recipe.batch_size % ranks:
-            raise InputError(
-                f"batch_size {recipe.batch_size} is for all devices: make it a multiple of {ranks}."
-            )
+            raise InputError(f"batch_size {recipe.batch_size} is for all devices: make it a multiple of {ranks}.")
 
         checkpoint = folder.read_checkpoint(recipe) if resume else None
         splits, held_out = setup.open_splits(recipe)
@@ -95,9 +89,7 @@ class _Run:
             pin_memory=self.accelerator.device.type == "cuda",
         )
         augmentation = setup.augmentation_of(recipe)
-        self.training = batches(
-            splits["train"], batch_size=recipe.batch_size // ranks, augmentation=augmentation
-        )
+        self.training = batches(splits["train"], batch_size=recipe.batch_size // ranks, augmentation=augmentation)
         self.scoring = {
             name: batches(splits[name], batch_size=evaluation_batch_size(model))
             for name in ("val", "test")
@@ -115,11 +107,7 @@ class _Run:
 
     def _diverged(self) -> InputError:
         done = len(self.history)
-        kept = (
-            f"The checkpoint of epoch {done} in {self.folder.path} is intact"
-            if done
-            else "No model was saved"
-        )
+        kept = f"The checkpoint of epoch {done} in {self.folder.path} is intact" if done else "No model was saved"
         return InputError(
             f"The loss or the weights became non-finite in epoch {done + 1}. {kept}. "
             "Go on with --resume and a lower --lr, or --clip-grad."
@@ -152,11 +140,7 @@ class _Run:
     def _write(self, checkpoint: bool, curves: bool) -> None:
         """The checkpoint goes first, since a resumed run can write all the rest again from it."""
         if checkpoint:
-            run = {
-                "config": storage.describe(self.learner.model),
-                "data": self.fingerprint,
-                "history": self.history,
-            }
+            run = {"config": storage.describe(self.learner.model), "data": self.fingerprint, "history": self.history}
             self.folder.write_checkpoint(self.recipe, run | self.learner.state_dict())
         storage.save(self.learner.result, self.folder.path)
         self.folder.write_metrics(self.history)
@@ -202,13 +186,9 @@ def train(
     if resume and overwrite:
         raise InputError("Give --resume or --overwrite, not both.")
     if recipe.init and Path(recipe.init).resolve() == folder.path.resolve():
-        raise InputError(
-            f"Fine-tuning into {out} would replace the model that it starts from. Give another --out."
-        )
+        raise InputError(f"Fine-tuning into {out} would replace the model that it starts from. Give another --out.")
     if not (resume or overwrite):
-        folder.require_free(
-            "Give another --out, or add --resume to go on with it or --overwrite to replace it."
-        )
+        folder.require_free("Give another --out, or add --resume to go on with it or --overwrite to replace it.")
     with reference(recipe.reference):
         run = _Run(recipe, folder, resume, quiet)
         run.accelerator.wait_for_everyone()  # no rank may still be looking at the folder when it changes

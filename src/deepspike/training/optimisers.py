@@ -63,10 +63,7 @@ def make_optimiser(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     groups = [
         # A depthwise kernel is a stack of separate filters, with nothing to make orthogonal.
         {"params": [p for p in parameters if p.ndim > 2 and p.shape[1] > 1], "decays": True, "muon": True},
-        {
-            "params": [p for p in parameters if p.ndim == 2 or (p.ndim > 2 and p.shape[1] == 1)],
-            "decays": True,
-        },
+        {"params": [p for p in parameters if p.ndim == 2 or (p.ndim > 2 and p.shape[1] == 1)], "decays": True},
         {"params": [p for p in parameters if p.ndim < 2], "decays": False},
     ]
     if recipe.optimizer == "lamb":

@@ -12,7 +12,7 @@ from deepspike import storage
 from deepspike.data import Split
 from deepspike.errors import InputError
 from deepspike.files import replacing, write_text
-from deepspike.models.importing import read_weights_only
+from deepspike.models.checkpoint import read_weights_only
 from deepspike.recipes import Recipe, load_recipe, to_toml
 
 RECIPE = "recipe.toml"
@@ -49,9 +49,7 @@ class RunFolder:
     def begin(self, recipe: Recipe, held_out: Split | None) -> None:
         """Record the settings, with paths that hold from any working directory, and the split that we made."""
         paths = {key: getattr(recipe, key) for key in ("data", "init")}
-        absolute = {
-            key: str(Path(p).expanduser().resolve()) for key, p in paths.items() if p not in ("", "digits")
-        }
+        absolute = {key: str(Path(p).expanduser().resolve()) for key, p in paths.items() if p not in ("", "digits")}
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / RECIPE, to_toml(recipe.replace(**absolute)))
         if held_out is not None:
@@ -73,26 +71,19 @@ class RunFolder:
         path = self.path / CHECKPOINT
         if not path.exists():
             if (self.path / storage.WEIGHTS).exists():
-                raise InputError(
-                    f"{self.path} has a model but no {CHECKPOINT}. To train it further, use --init."
-                )
+                raise InputError(f"{self.path} has a model but no {CHECKPOINT}. To train it further, use --init.")
             return None
         checkpoint = read_weights_only(path)
         storage.require_format(checkpoint.get("format") if isinstance(checkpoint, dict) else None, path)
         for setting in dataclasses.fields(recipe):
-            before, now = (
-                checkpoint["recipe"].get(setting.name, setting.default),
-                getattr(recipe, setting.name),
-            )
+            before, now = (checkpoint["recipe"].get(setting.name, setting.default), getattr(recipe, setting.name))
             if setting.metadata.get("fixed") and setting.name != "init" and before != now:
                 raise InputError(
                     f"The run in {self.path} has {setting.name} = {before!r}, which cannot change to {now!r} "
                     "on resuming. Drop that setting, or start a new run."
                 )
         if len(checkpoint["history"]) > recipe.epochs:
-            raise InputError(
-                f"The run in {self.path} has done {len(checkpoint['history'])} epochs. Ask for more."
-            )
+            raise InputError(f"The run in {self.path} has done {len(checkpoint['history'])} epochs. Ask for more.")
         return checkpoint
 
     def write_checkpoint(self, recipe: Recipe, state: dict[str, Any]) -> None:

@@ -24,23 +24,17 @@ def open_splits(recipe: Recipe) -> tuple[dict[str, Split], bool]:
     if "train" not in splits:
         raise InputError(f"{recipe.data} has no train split, only {', '.join(splits)}. Add one.")
     if len(dataset.classes) < 2:
-        raise InputError(
-            f"{recipe.data} has one class. Give a folder with a sub-folder for each of two or more."
-        )
+        raise InputError(f"{recipe.data} has one class. Give a folder with a sub-folder for each of two or more.")
     if recipe.holdout and "val" in splits:
         raise InputError(f"{recipe.data} has a val split of its own, so drop holdout.")
     held_out = bool(recipe.holdout) or len(splits) == 1
     if held_out:
-        splits["train"], splits["val"] = splits["train"].hold_out(
-            recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed
-        )
+        splits["train"], splits["val"] = splits["train"].hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed)
     return splits, held_out
 
 
 def augmentation_of(recipe: Recipe) -> Augmentation:
-    return Augmentation(
-        **{field.name: getattr(recipe, field.name) for field in dataclasses.fields(Augmentation)}
-    )
+    return Augmentation(**{field.name: getattr(recipe, field.name) for field in dataclasses.fields(Augmentation)})
 
 
 def _fit_preprocessing(recipe: Recipe, train: Split) -> Preprocessing:
@@ -56,9 +50,14 @@ def _copy_weights(source: Classifier, model: Classifier) -> None:
     if source.classes is None and len(rows) != model.head.out_features:
         rows = {}  # mere numbers say nothing about which class is which
     shared = [(row, rows[name]) for row, name in enumerate(class_names(model)) if name in rows]
-    for key, fresh in model.head.state_dict(prefix="head.").items():
-        fresh[[new for new, _ in shared]] = weights[key][[old for _, old in shared]].to(fresh)
-        weights[key] = fresh
+    heads = model.heads()
+    for name, layer in model.named_children():
+        for key, fresh in layer.state_dict(prefix=f"{name}.").items():
+            if layer in heads:
+                fresh[[new for new, _ in shared]] = weights[key][[old for _, old in shared]].to(fresh)
+                weights[key] = fresh
+            elif fresh.shape != weights[key].shape:
+                raise InputError(f"The model to start from has tables for T = {source.input.time_steps}: keep that T.")
     model.load_state_dict(weights)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from deepspike.kernels import dynamics as k
 from deepspike.kernels.cpu.launch import (
+    aligned_floats,
     inlined,
     launch,
     repeat_channels,
@@ -31,17 +32,30 @@ Array = np.ndarray
 
 
 @inlined
-def _current(x: Array, table: Array, shortcut: Array, d: Dynamics, t: int, at: int, j: int) -> Vector:
-    """The neuron's input at step `t` and element `at`, which is `j` into its span."""
-    size = x.shape[1]
-    current = load(x, min(t, x.shape[0] - 1) * size + at, size - at)
-    if table.size:
-        _, rows, span = table.shape
-        row = min(t, rows - 1) * span + j
-        current = current * load(table, row, LANES) + load(table, rows * span + row, LANES)
-    if d.join == k.CURRENT:
-        current = current + load(shortcut, t * size + at, size - at)
-    return current
+def _affine(value: Vector, table: Array, t: int, j: int) -> Vector:
+    """`value`, which is `j` into its span, under step `t` of a table [2, 1 or steps, span]."""
+    _, rows, span = table.shape
+    row = min(t, rows - 1) * span + j
+    return value * load(table, row, LANES) + load(table, rows * span + row, LANES)
+
+
+@inlined
+def _input(x: Array, t: int, at: int) -> Vector:
+    steps, size = x.shape
+    return load(x, min(t, steps - 1) * size + at, size - at)
+
+
+@inlined
+def _current(value: Vector, table: Array, shortcut: Array, d: Dynamics, t: int, at: int, j: int) -> Vector:
+    if table.size and not d.norm_potential:
+        value = _affine(value, table, t, j)
+    return value + _input(shortcut, t, at) if d.join == k.CURRENT else value
+
+
+@inlined
+def _trigger(charged: Vector, table: Array, d: Dynamics, t: int, j: int) -> Vector:
+    """What the firing rule sees."""
+    return _affine(charged, table, t, j) if d.norm_potential else charged
 
 
 @inlined
@@ -100,113 +114,126 @@ def _slope(charged: Vector, d: Dynamics) -> Vector:
     return d.alpha * where(height > 0, height, 0)
 
 
+@inlined
+def _back_through_table(g: Vector, value: Vector, table: Array, sums: Array, t: int, j: int) -> Vector:
+    _, rows, span = table.shape
+    scale = min(t, rows - 1) * span + j
+    shift = rows * span + scale
+    store(sums, scale, LANES, load(sums, scale, LANES) + g * value)
+    store(sums, shift, LANES, load(sums, shift, LANES) + g)
+    return g * load(table, scale, LANES)
+
+
 @serial
-def _forward_span(
-    x: Array, table: Array, shortcut: Array, d: Dynamics, out: Array, counts: Array, start: int, held: Array
-) -> None:
+def _forward_part(layer: tuple, outputs: tuple, span: int, part: int, parts: int) -> None:
+    x, table, shortcut, d = layer
+    out, counts, currents = outputs
     steps, size = out.shape
-    for t in range(steps):
-        for j in range(0, min(len(held), size - start), LANES):
-            at = start + j
-            index, count = t * size + at, size - at
-            potential = load(held, j, LANES) if t else splat(d.rest)
-            charged = _charge(potential, _current(x, table, shortcut, d, t, at, j), d)
-            value = _fire(charged, d)
-            store(held, j, LANES, _reset(charged, value, d))
-            if d.divisor != 1:
-                value = value / d.divisor
-            if d.join >= k.ADD:
-                other = load(shortcut, index, count)
-                value = (
-                    value + other if d.join == k.ADD else (value if d.join == k.AND else 1 - value) * other
-                )
-            store(out, index, count, value)
-            if counts.size:
-                store(counts, index, count, value * d.divisor)
+    held = aligned_floats(span)
+    for start in starts_of_part(part, parts, size, span):
+        for t in range(steps):
+            for j in range(0, min(span, size - start), LANES):
+                at = start + j
+                index, count = t * size + at, size - at
+                current = _current(_input(x, t, at), table, shortcut, d, t, at, j)
+                if currents.size:
+                    store(currents, index, count, current)
+                charged = _charge(load(held, j, LANES) if t else splat(d.rest), current, d)
+                value = _fire(_trigger(charged, table, d, t, j), d)
+                if t + 1 < steps:
+                    store(held, j, LANES, _reset(charged, value, d))
+                if d.divisor != 1:
+                    value = value / d.divisor
+                if d.join == k.ADD:
+                    value = value + load(shortcut, index, count)
+                elif d.join >= k.AND:
+                    value = (value if d.join == k.AND else 1 - value) * load(shortcut, index, count)
+                store(out, index, count, value)
+                if counts.size:
+                    store(counts, index, count, value * d.divisor)
 
 
 @threaded
 def _forward(
-    x: Array, table: Array, shortcut: Array, d: Dynamics, out: Array, counts: Array, span: int, parts: int
-) -> None:
-    for part in prange(parts):
-        held = np.empty(span, np.float32)
-        for start in starts_of_part(np.intp(part), parts, x.shape[1], span):
-            _forward_span(x, table, shortcut, d, out, counts, start, held)
-
-
-@serial
-def _backward_span(
     x: Array,
     table: Array,
     shortcut: Array,
     d: Dynamics,
-    grad: Array,
-    grad_x: Array,
-    grad_shortcut: Array,
-    table_sums: Array,
-    leak_sums: Array,
-    start: int,
-    held: Array,
+    out: Array,
+    counts: Array,
+    currents: Array,
+    span: int,
+    parts: int,
 ) -> None:
-    """`held` [2·steps + 2, span] takes H and ∂H/∂leak of each step, then two values carried over steps."""
-    steps, size = grad.shape
-    span, rows = held.shape[1], table.shape[1]
-    by_leak, carried, total = steps * span, 2 * steps * span, (2 * steps + 1) * span
-    length = min(span, size - start)
-    for t in range(steps):
-        for j in range(0, length, LANES):
-            potential = load(held, carried + j, LANES) if t else splat(d.rest)
-            current = _current(x, table, shortcut, d, t, start + j, j)
-            charged = _charge(potential, current, d)
-            store(held, t * span + j, LANES, charged)
-            if t + 1 < steps:
-                store(held, carried + j, LANES, _reset(charged, _fire(charged, d), d))
-            if leak_sums.size:
-                drift = d.rest - potential
-                store(held, by_leak + t * span + j, LANES, drift + current if d.decay_input else drift)
+    for part in prange(parts):
+        _forward_part((x, table, shortcut, d), (out, counts, currents), span, np.intp(part), parts)
 
-    for t in range(steps - 1, -1, -1):
-        x_row = min(t, x.shape[0] - 1) * size
-        for j in range(0, length, LANES):
-            at = start + j
-            index, count = t * size + at, size - at
-            charged = load(held, t * span + j, LANES)
-            fired, slope = _fire(charged, d), _slope(charged, d)
-            g = load(grad, index, count)
-            if d.join >= k.AND:
-                value, other = fired / d.divisor, load(shortcut, index, count)
-                store(grad_shortcut, index, count, g * (value if d.join == k.AND else 1 - value))
-                g = g * (other if d.join == k.AND else 0 - other)
-            g = g * (1 / d.divisor) * slope
-            if d.firing != k.PASS:
-                if t + 1 < steps:
-                    through_reset = splat(1) if d.soft_reset else 1 - fired
-                    if not d.detach_reset:
-                        drop = splat(d.threshold) if d.soft_reset else charged - d.rest
-                        through_reset = through_reset - drop * slope
-                    g = g + load(held, carried + j, LANES) * through_reset
+
+@serial
+def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: int, part: int, parts: int) -> None:
+    x, table, shortcut, d = layer
+    grad, grad_currents, pull = given
+    grad_x, grad_shortcut, table_sums, leak_sums = grads
+    size = x.shape[1]
+    # The potential before each step; then ∂/∂potential, and a still input's gradient so far.
+    held = aligned_floats((steps + 2) * span)
+    carried, total = steps * span, (steps + 1) * span
+    for start in starts_of_part(part, parts, size, span):
+        length = min(span, size - start)
+        for t in range(steps - 1):
+            for j in range(0, length, LANES):
+                current = _current(_input(x, t, start + j), table, shortcut, d, t, start + j, j)
+                charged = _charge(load(held, t * span + j, LANES) if t else splat(d.rest), current, d)
+                fired = _fire(_trigger(charged, table, d, t, j), d)
+                store(held, (t + 1) * span + j, LANES, _reset(charged, fired, d))
+
+        for t in range(steps - 1, -1, -1):
+            carries = t + 1 < steps and d.firing != k.PASS
+            for j in range(0, length, LANES):
+                at = start + j
+                index, count = t * size + at, size - at
+                value = _input(x, t, at)
+                potential = load(held, t * span + j, LANES) if t else splat(d.rest)
+                current = _current(value, table, shortcut, d, t, at, j)
+                charged = _charge(potential, current, d)
+                trigger = _trigger(charged, table, d, t, j)
+                fired = _fire(trigger, d)
+
+                g = load(grad, index, count) if grad.size else splat(0)
+                if d.join >= k.AND:
+                    spikes, other = fired / d.divisor, load(shortcut, index, count)
+                    store(grad_shortcut, index, count, g * (spikes if d.join == k.AND else 1 - spikes))
+                    g = g * (other if d.join == k.AND else 0 - other)
+                g = g * (1 / d.divisor)
+                later = load(held, carried + j, LANES)
+                if carries and not d.detach_reset:
+                    g = g - later * (splat(d.threshold) if d.soft_reset else charged - d.rest)
+                g = g * _slope(trigger, d)
+                if d.norm_potential:
+                    g = _back_through_table(g, charged, table, table_sums, t, j)
+                if pull.size:
+                    g = g + _affine(charged, pull, t, j)
+                if carries:
+                    g = g + (later if d.soft_reset else later * (1 - fired))
                 store(held, carried + j, LANES, g * (1 - d.leak))
-            if leak_sums.size:
-                term = g * load(held, by_leak + t * span + j, LANES)
-                store(leak_sums, j, LANES, load(leak_sums, j, LANES) + term)
-            if d.decay_input:
-                g = g * d.leak
-            if d.join == k.CURRENT:
-                store(grad_shortcut, index, count, g)
-            if table.size:
-                scale = min(t, rows - 1) * span + j
-                shift = rows * span + scale
-                store(
-                    table_sums, scale, LANES, load(table_sums, scale, LANES) + g * load(x, x_row + at, count)
-                )
-                store(table_sums, shift, LANES, load(table_sums, shift, LANES) + g)
-                g = g * load(table, scale, LANES)
-            if x.shape[0] < steps:
-                if t + 1 < steps:
-                    g = g + load(held, total + j, LANES)
-                store(held, total + j, LANES, g)
-            store(grad_x, x_row + at, count, g)
+
+                if leak_sums.size:
+                    by_leak = (d.rest - potential) + (current if d.decay_input else splat(0))
+                    store(leak_sums, j, LANES, load(leak_sums, j, LANES) + g * by_leak)
+                if d.decay_input:
+                    g = g * d.leak
+                if t < len(grad_currents):
+                    g = g + load(grad_currents, index, count)
+                if d.join == k.CURRENT:
+                    store(grad_shortcut, index, count, g)
+                if table.size and not d.norm_potential:
+                    g = _back_through_table(g, value, table, table_sums, t, j)
+                if len(x) < steps:
+                    if t + 1 < steps:
+                        g = g + load(held, total + j, LANES)
+                    store(held, total + j, LANES, g)
+                if t < len(x):
+                    store(grad_x, index, count, g)
 
 
 @threaded
@@ -216,32 +243,50 @@ def _backward(
     shortcut: Array,
     d: Dynamics,
     grad: Array,
+    grad_currents: Array,
+    pull: Array,
     grad_x: Array,
     grad_shortcut: Array,
     table_sums: Array,
     leak_sums: Array,
+    steps: int,
     span: int,
 ) -> None:
     parts = len(table_sums)
     for part in prange(parts):
-        held = np.empty((2 * len(grad) + 2, span), np.float32)
-        sums = table_sums[part], leak_sums[part]
-        for start in starts_of_part(np.intp(part), parts, x.shape[1], span):
-            _backward_span(x, table, shortcut, d, grad, grad_x, grad_shortcut, sums[0], sums[1], start, held)
+        grads = grad_x, grad_shortcut, table_sums[part], leak_sums[part]
+        _backward_part((x, table, shortcut, d), (grad, grad_currents, pull), grads, steps, span, np.intp(part), parts)
 
 
-def _inputs(
+@threaded
+def _recharge(x: Array, table: Array, d: Dynamics, charged: Array, out: Array, span: int, parts: int) -> None:
+    size = x.shape[1]
+    for part in prange(parts):
+        for start in starts_of_part(np.intp(part), parts, size, span):
+            for j in range(0, min(span, size - start), LANES):
+                potential = splat(d.rest)
+                if table.size:
+                    before = load(charged, start + j, size - start - j)
+                    potential = _reset(before, _fire(_affine(before, table, 0, j), d), d)
+                store(out, start + j, size - start - j, _charge(potential, _input(x, 0, start + j), d))
+
+
+def _steps(x: Tensor | None, like: Tensor) -> Tensor:
+    """x as [steps, size]. Kernels know an absent tensor by its being empty."""
+    return like.new_empty((0, 0)) if x is None or not x.numel() else x.view(len(x), -1)
+
+
+def _table(table: Tensor | None, span: int) -> Tensor:
+    return torch.empty((0, 0, 0), dtype=torch.float32) if table is None else repeat_channels(table, span)
+
+
+def _layer(
     x: Tensor, table: Tensor | None, leak: Tensor | None, shortcut: Tensor | None, dynamics: Dynamics
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Dynamics], int, int]:
-    """The arguments that both directions start with, an absent one as an empty array; the span; the parts."""
+    """The arguments that every kernel here starts with, the span, and the number of parts."""
     span, parts = split(x.numel() // len(x), 1 if table is None else x.shape[-1])
-    inputs = (
-        x.view(len(x), -1),
-        x.new_empty((0, 0, 0), dtype=torch.float32) if table is None else repeat_channels(table, span),
-        (x.new_empty(0) if shortcut is None else shortcut).view(-1),
-        dynamics if leak is None else dynamics._replace(leak=leak.item()),
-    )
-    return inputs, span, parts
+    dynamics = dynamics if leak is None else dynamics._replace(leak=leak.item())
+    return (_steps(x, x), _table(table, span), _steps(shortcut, x), dynamics), span, parts
 
 
 def fire_forward(
@@ -252,9 +297,10 @@ def fire_forward(
     dynamics: Dynamics,
     out: Tensor,
     counts: Tensor,
+    currents: Tensor,
 ) -> None:
-    inputs, span, parts = _inputs(x, table, leak, shortcut, dynamics)
-    launch(_forward, *inputs, out.view(len(out), -1), counts.view(-1), span, parts)
+    layer, span, parts = _layer(x, table, leak, shortcut, dynamics)
+    launch(_forward, *layer, _steps(out, x), counts.view(-1), currents.view(-1), span, parts)
 
 
 def fire_backward(
@@ -263,18 +309,25 @@ def fire_backward(
     leak: Tensor | None,
     shortcut: Tensor | None,
     dynamics: Dynamics,
-    grad: Tensor,
-    grad_x: Tensor,
-    grad_table: Tensor,
-    grad_leak: Tensor,
-    grad_shortcut: Tensor,
+    steps: int,
+    given: tuple[Tensor | None, Tensor | None, Tensor | None],
+    grads: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> None:
-    inputs, span, parts = _inputs(x, table, leak, shortcut, dynamics)
-    table_sums = grad_table.new_zeros((parts, *inputs[1].shape))
+    grad, grad_currents, pull = given
+    grad_x, grad_table, grad_leak, grad_shortcut = grads
+    layer, span, parts = _layer(x, table, leak, shortcut, dynamics)
+    table_sums = grad_table.new_zeros((parts, *layer[1].shape))
     leak_sums = grad_table.new_zeros((parts, 0 if leak is None else span))
-    grads = grad.view(len(grad), -1), grad_x.view(-1), grad_shortcut.view(-1)
-    launch(_backward, *inputs, *grads, table_sums, leak_sums, span)
+    inputs = _steps(grad, x), _steps(grad_currents, x), _table(pull, span)
+    launch(_backward, *layer, *inputs, grad_x.view(-1), grad_shortcut.view(-1), table_sums, leak_sums, steps, span)
     if table is not None:
         grad_table.copy_(sum_parts(table_sums, x.shape[-1]))
     if leak is not None:
         grad_leak.copy_(leak_sums.sum())
+
+
+def recharge(
+    x: Tensor, table: Tensor | None, leak: Tensor | None, dynamics: Dynamics, charged: Tensor | None, out: Tensor
+) -> None:
+    (x, table, _, dynamics), span, parts = _layer(x, table, leak, None, dynamics)
+    launch(_recharge, x, table, dynamics, _steps(charged, out), out.view(-1), span, parts)

@@ -1,7 +1,6 @@
 """Per-channel statistics on the CPU, and the pass that carries their gradient back."""
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
@@ -27,16 +26,12 @@ def _sum_deviations(x: Array, pivots: Array, sums: Array) -> None:
                     store(sums, second + j, LANES, load(sums, second + j, LANES) + value * value)
 
 
-def moments_forward(x: Tensor, out: Tensor) -> None:
-    _, groups, channels = out.shape
-    rows = x.view(groups, -1, channels)
+def sum_deviations(x: Tensor, pivots: Tensor) -> Tensor:
+    groups, channels = pivots.shape
     span, parts = split(x.numel() // groups, channels)
-    # Sums of distances from a rough mean do not cancel when the mean dwarfs the spread.
-    pivots = rows[:, :: max(1, rows.shape[1] // 15)].mean(1, dtype=torch.float32)
-    sums = out.new_zeros((parts, 2, groups, span))
+    sums = pivots.new_zeros((parts, 2, groups, span))
     launch(_sum_deviations, x.view(groups, -1), repeat_channels(pivots, span), sums)
-    offset, square = sum_parts(sums, channels) / rows.shape[1]
-    torch.stack([pivots + offset, (square - offset * offset).clamp_min(0)], out=out)
+    return sum_parts(sums, channels)
 
 
 @threaded
@@ -50,9 +45,7 @@ def _add_affine(x: Array, table: Array, base: Array, out: Array, parts: int) -> 
                     index, count = group * size + start + j, size - start - j
                     scale = load(table, group * span + j, LANES)
                     shift = load(table, (groups + group) * span + j, LANES)
-                    store(
-                        out, index, count, load(base, index, count) + (load(x, index, count) * scale + shift)
-                    )
+                    store(out, index, count, load(base, index, count) + (load(x, index, count) * scale + shift))
 
 
 def add_affine(x: Tensor, table: Tensor, base: Tensor, out: Tensor) -> None:

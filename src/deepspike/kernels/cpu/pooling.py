@@ -53,26 +53,15 @@ def _backward(grad: Array, winners: Array, side: int, stride: int, padding: int,
                     for column in range(first_column, min(columns, last_column + 1)):
                         place = (y + padding - row * stride) * side + x + padding - column * stride
                         index = ((image * rows + row) * columns + column) * channels + c
-                        total = total + where(
-                            load(winners, index, count) == place, load(grad, index, count), 0
-                        )
+                        total = total + where(load(winners, index, count) == place, load(grad, index, count), 0)
                 store(grad_x, ((image * height + y) * width + x) * channels + c, count, total)
 
 
 def pool_forward(
-    x: Tensor,
-    side: int,
-    stride: int,
-    padding: int,
-    divisor: int,
-    out: Tensor,
-    winners: Tensor,
-    counts: Tensor,
+    x: Tensor, side: int, stride: int, padding: int, divisor: int, out: Tensor, winners: Tensor, counts: Tensor
 ) -> None:
     launch(_forward, x, side, stride, padding, divisor, out, winners.view(-1), counts.view(-1))
 
 
-def pool_backward(
-    grad: Tensor, winners: Tensor, side: int, stride: int, padding: int, grad_x: Tensor
-) -> None:
+def pool_backward(grad: Tensor, winners: Tensor, side: int, stride: int, padding: int, grad_x: Tensor) -> None:
     launch(_backward, grad, winners, side, stride, padding, grad_x)

@@ -89,9 +89,7 @@ absolute = _lanewise(lambda builder, a: call_llvm(builder, "fabs", a), 1)
 floor = _lanewise(lambda builder, a: call_llvm(builder, "floor", a), 1)
 round_even = _lanewise(lambda builder, a: call_llvm(builder, "rint", a), 1)
 multiply_add = _lanewise(lambda builder, a, b, c: call_llvm(builder, "fmuladd", a, b, c), 3)
-where = _lanewise(
-    lambda builder, mask, a, b: builder.select(builder.fcmp_ordered(">", mask, FLOATS(0)), a, b), 3
-)
+where = _lanewise(lambda builder, mask, a, b: builder.select(builder.fcmp_ordered(">", mask, FLOATS(0)), a, b), 3)
 
 
 def _decode(builder: Any, stored: Any, dtype: Any) -> Any:

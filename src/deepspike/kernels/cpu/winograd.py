@@ -70,14 +70,7 @@ def _multiply(
 
 @serial
 def _run_blocks(
-    source: Array,
-    filters: Array,
-    target: Array,
-    x: Array,
-    grad_filters: Array,
-    back: bool,
-    first: int,
-    end: int,
+    source: Array, filters: Array, target: Array, x: Array, grad_filters: Array, back: bool, first: int, end: int
 ) -> None:
     """Forward, `source` is x and `target` the output. `back`, they are the gradients of the output and of x.
 
@@ -95,13 +88,9 @@ def _run_blocks(
         move_tiles(source, given, small if back else wide, start, stop, zero, no)
         if grad_filters.size:
             move_tiles(x, made, wide, start, stop, zero, no)
-            _multiply(
-                given, (one, depth), made, (width, lanes), grad_filters, (depth, stop - start, width), yes
-            )
+            _multiply(given, (one, depth), made, (width, lanes), grad_filters, (depth, stop - start, width), yes)
         if target.size:
-            _multiply(
-                given, (depth, one), filters, (lanes, depth * LANES), made, (stop - start, depth, width), no
-            )
+            _multiply(given, (depth, one), filters, (lanes, depth * LANES), made, (stop - start, depth, width), no)
             move_tiles(target, made, wide if back else small, start, stop, zero, yes)
 
 
@@ -165,7 +154,7 @@ def _collect(planes: Tensor, side: int, images: Tensor) -> None:
 def _is_narrow(x: Tensor, weight: Tensor) -> bool:
     """Whether each thread has enough tiles to pay for reading all the filters, and for its own gradient."""
     channels = math.sqrt(weight.shape[0] * weight.shape[3])
-    return channels <= 256 and len(x) * _tiles(x) >= _parts(x) * channels / 2
+    return channels <= 192 and len(x) * _tiles(x) >= _parts(x) * channels / 2
 
 
 def _packed_filters(weight: Tensor) -> Tensor:
@@ -189,13 +178,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
     pixels = len(x) * x.shape[2] * x.shape[3]
     whole_vectors = all(width % LANES == 0 for width in widths)
     busy = 2 * len(x) > torch.get_num_threads()
-    return (
-        whole_vectors
-        and busy
-        and min(x.shape[2:]) >= 3
-        and pixels >= 512
-        and pixels * widths.numel() >= 2**24
-    )
+    return whole_vectors and busy and min(x.shape[2:]) >= 3 and pixels >= 512 and pixels * widths.numel() >= 2**24
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:

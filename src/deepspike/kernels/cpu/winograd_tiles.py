@@ -46,9 +46,7 @@ def _transform(matrices: dict[int, Array]) -> Any:
                 total = call_llvm(builder, "fmuladd", value, FLOATS(float(factor)), total)
             return total
 
-        return [
-            list(line) for line in zip(*([dot(row, line) for row in matrix] for line in lines), strict=True)
-        ]
+        return [list(line) for line in zip(*([dot(row, line) for row in matrix] for line in lines), strict=True)]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def slot(argument: int, place: int) -> Any:
@@ -78,9 +76,7 @@ _from_planes = _transform({side: matrix.T for side, matrix in _MATRICES.items()}
 
 
 @serial
-def move_tiles(
-    images: Array, planes: Array, side: int, first: int, end: int, row: int, collect: bool
-) -> None:
+def move_tiles(images: Array, planes: Array, side: int, first: int, end: int, row: int, collect: bool) -> None:
     """Spread tiles `first` to `end` of images [N, H, W, C] over planes [36, ≥ rows·C] from `row` on.
 
     With `collect`, go the other way. An image's tiles must then come in order, from one thread.
