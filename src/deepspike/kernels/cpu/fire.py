@@ -208,9 +208,10 @@ def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: i
                 later = load(held, carried + j, LANES)
                 if carries and not d.detach_reset:
                     g = g - later * (splat(d.threshold) if d.soft_reset else charged - d.rest)
-                g = g * _slope(trigger, d)
-                if d.norm_potential:
-                    g = _back_through_table(g, charged, table, table_sums, t, j)
+                if grad.size or not d.detach_reset:
+                    g = g * _slope(trigger, d)
+                    if d.norm_potential:
+                        g = _back_through_table(g, charged, table, table_sums, t, j)
                 if pull.size:
                     g = g + _affine(charged, pull, t, j)
                 if carries:

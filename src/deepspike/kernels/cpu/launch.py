@@ -15,7 +15,8 @@ from deepspike.kernels.cpu.simd import LANES
 # parallel loop itself halves the time that Numba takes to compile it.
 threaded = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy")
 serial = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+# Without _nrt=False, each call would count references to its arrays, atomically, inside the hottest loops.
+inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False)
 
 _SPAN = 1024
 _SPANS_PER_PART = 64
