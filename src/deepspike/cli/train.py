@@ -30,7 +30,7 @@ else:
 _NO_OVERRIDES = Settings()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Have glibc reuse one step's activations for the next, instead of unmapping them and faulting them in."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
@@ -98,7 +98,7 @@ def train(
     if resume and stored is None and not (recipe or overrides):
         raise InputError(f"There is no run to resume in {folder.path}. Check --out, or drop --resume.")
     chosen = _with_overrides(stored or chosen, overrides, stored is not None)
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         result = training.train(chosen, folder.path, resume=resume, overwrite=overwrite)
     finally:

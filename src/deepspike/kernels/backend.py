@@ -19,22 +19,16 @@ if importlib.util.find_spec("triton") is None:
 # Not thread-local: autograd may recompute a checkpointed block on a thread of its own.
 _use_reference = False
 
-
-def _leave_kernels_in_fork() -> None:
-    # OpenMP does not survive a fork, so a DataLoader worker that entered a threaded kernel would be killed.
-    global _use_reference
-    _use_reference = True
-
-
+# OpenMP does not survive a fork, so a DataLoader worker that entered a threaded kernel would be killed.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_kernels_in_fork)
+    os.register_at_fork(after_in_child=lambda: _DTYPES.pop("cpu", None))
 
 
 @contextmanager
 def reference(enabled: bool = True) -> Iterator[None]:
     """Run every layer in plain PyTorch, in the whole process, until the block ends."""
     global _use_reference
-    before, _use_reference = _use_reference, enabled
+    before, _use_reference = _use_reference, _use_reference or enabled
     try:
         yield
     finally:

@@ -38,6 +38,11 @@ def cpu_gains_from_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def is_emulated(x: Tensor) -> bool:
+    """Whether products of `x` are faster in float32 than in its own type."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and not cpu_gains_from_bfloat16()
+
+
 def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dtype, training: bool) -> Any:
     """The best way to run this convolution in `dtype`: anything with `Library`'s two methods."""
     if not x.is_cpu or dtype != torch.float32:
@@ -56,7 +61,7 @@ def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dty
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, spikes: Compact, library: Library, training: bool) -> Tensor:
-        ctx.dtype = torch.float32 if x.is_cpu and not cpu_gains_from_bfloat16() else x.dtype
+        ctx.dtype = torch.float32 if is_emulated(x) else x.dtype
         ctx.method = fastest_method(x, weight, library, ctx.dtype, training)
         ctx.rebuild = spikes.rebuild
         # The weight is cast again in backward, which costs less than holding a second copy of it.
@@ -78,6 +83,7 @@ class _Convolution(torch.autograd.Function):
 def convolve(x: Tensor, weight: Tensor, library: Library, training: bool) -> Tensor:
     """Convolve x [T, B, C, H, W], following autocast. Training allows methods that round differently."""
     spikes = compact.find(x)
-    x = x.to(torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else weight.dtype)
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     out = _Convolution.apply(x.flatten(0, 1), weight, spikes or compact.as_it_is(x), library, training)
     return out.unflatten(0, x.shape[:2])

@@ -1,4 +1,4 @@
-"""E-SpikeFormer (Yao et al., Scaling Spike-driven Transformer with Efficient Spike Firing Approximation Training, 2025).
+"""E-SpikeFormer, the Spike-driven Transformer V3 (Yao et al., 2025, arXiv 2411.16061).
 
 The residual stream x is real-valued, and each branch starts with a neuron on it. That neuron is built into the
 unit that ends the branch before, so blocks take and give the pair (x, its spikes).

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError
 from deepspike.kernels import backend, compact
-from deepspike.kernels.convolution import cpu_gains_from_bfloat16
+from deepspike.kernels.convolution import is_emulated
 
 
 class AttentionProduct(nn.Module):
@@ -16,10 +16,8 @@ class AttentionProduct(nn.Module):
         self.heads, self.scale = heads, scale
 
     def _product(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # The sums outgrow float16, and most CPUs only emulate bfloat16.
-        widen = value.dtype == torch.float16 or (
-            value.dtype == torch.bfloat16 and value.is_cpu and not cpu_gains_from_bfloat16()
-        )
+        # The sums outgrow float16.
+        widen = value.dtype == torch.float16 or is_emulated(value)
         q, k, v = (
             (x.float() if widen else x).movedim(2, -1).flatten(2, 3).unflatten(3, (self.heads, -1)).transpose(2, 3)
             for x in (query, key, value)

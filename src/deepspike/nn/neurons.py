@@ -13,6 +13,9 @@ from deepspike.kernels.dynamics import ATAN, COUNT_EVEN, COUNT_UP, SPIKE, Dynami
 from deepspike.nn.norms import Affine
 from deepspike.nn.surrogates import IN_KERNELS, SURROGATES, Surrogate
 
+KernelForm = tuple[Dynamics, Tensor | None]
+"""A case of the kernels' recurrence, and its learnt leak if it has one."""
+
 
 class Neuron(nn.Module):
     """A layer of neurons. To add a kind, subclass this and write `step` in plain PyTorch."""
@@ -25,8 +28,8 @@ class Neuron(nn.Module):
         """One time step: (output, next state). The current is at least float32."""
         raise NotImplementedError
 
-    def kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
-        """The case of the kernels' recurrence that equals `step`, and its learnt leak; None if there is none."""
+    def kernel_form(self) -> KernelForm | None:
+        """The form that equals `step`, if there is one."""
         return None
 
     def forward(self, current: Tensor) -> Tensor:
@@ -66,7 +69,7 @@ class _Recurrent(Neuron):
     def step(self, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return reference.step(current, state, self.dynamics(), self._fire, self.learnt_leak())
 
-    def kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
+    def kernel_form(self) -> KernelForm | None:
         # A user's subclass may have changed any of the equations.
         return (self.dynamics(), self.learnt_leak()) if type(self) in (IF, LIF, PLIF, SFA) else None
 
@@ -132,7 +135,7 @@ class IF(_Recurrent):
     def _fire(self, potential: Tensor) -> Tensor:
         return self.surrogate(potential - self.threshold)
 
-    def kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
+    def kernel_form(self) -> KernelForm | None:
         return super().kernel_form() if type(self.surrogate) in IN_KERNELS else None
 
     def extra_repr(self) -> str:

@@ -13,7 +13,7 @@ from deepspike.kernels import backend
 from deepspike.kernels.branches import branch_moments
 from deepspike.kernels.fused import Moments
 from deepspike.nn.norms import Affine, BatchNorm, Norm, require_rows
-from deepspike.nn.synapses import Conv2d
+from deepspike.nn.synapses import Conv2d, add_bias
 from deepspike.nn.unit import Unit, is_watched
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,8 +72,7 @@ class RepConv(nn.Module):
 
         tables = [branch.norm.scale_and_shift(x, moments_of(index)) for index, branch in enumerate(self.branches)]
         kernel, bias = self._merge(tables)
-        out = self.branches[-1].synapse.without_bias(x, kernel[0])
-        return out + bias.to(out.dtype)[0, :, None, None]
+        return add_bias(self.branches[-1].synapse.without_bias(x, kernel[0]), bias[0])
 
     def merged(self) -> nn.Module:
         """One convolution that equals this layer in evaluation; with norms that vary by step, one for each."""

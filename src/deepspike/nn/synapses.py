@@ -16,6 +16,10 @@ def _require_sequence(x: Tensor, layer: nn.Module, channels: int | None = None) 
         raise InputError(f"{type(layer).__name__} takes {expected}, not {list(x.shape)}.")
 
 
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias.to(x.dtype)[:, None, None]
+
+
 class Conv2d(nn.Conv2d):
     """A convolution that by default has no bias and pads by half its kernel. The weight is channels-last."""
 
@@ -41,13 +45,12 @@ class Conv2d(nn.Conv2d):
         weight = self.weight if weight is None else weight
         padding: Any = self.padding
         library = convolution.Library(self.stride, padding, self.dilation, self.groups)
-        if backend.serves(x) and not torch.compiler.is_compiling():
+        if backend.serves(x) and backend.serves(weight) and not torch.compiler.is_compiling():
             return convolution.convolve(x, weight, library, self.training)
         return library.forward(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.without_bias(x)
-        return out if self.bias is None else out + self.bias.to(out.dtype)[:, None, None]
+        return add_bias(self.without_bias(x), self.bias)
 
 
 class MaxPool2d(nn.Module):

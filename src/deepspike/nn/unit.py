@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_count, require_known
 from deepspike.kernels import backend, fused, reference
-from deepspike.kernels.dynamics import CURRENT, JOINS, NO_JOIN, Dynamics
+from deepspike.kernels.dynamics import JOINS, NO_JOIN, Dynamics
 from deepspike.kernels.fused import Moments
-from deepspike.nn.neurons import IF, Neuron
+from deepspike.nn.neurons import IF, KernelForm, Neuron
 from deepspike.nn.norms import Affine
-from deepspike.nn.synapses import Conv2d, is_stepwise
+from deepspike.nn.synapses import Conv2d, add_bias, is_stepwise
 
 MAX_TIME_STEPS = 4096
 
@@ -106,10 +106,13 @@ class Unit(nn.Module):
                 "Use a norm on the input here."
             )
 
+    def _join_code(self) -> int:
+        return NO_JOIN if self.join is None else JOINS[self.join]
+
     def _norms_potential(self) -> bool:
         return isinstance(self.norm, Affine) and self.norm.on_potential
 
-    def _kernel_form(self) -> tuple[Dynamics, Tensor | None] | None:
+    def _kernel_form(self) -> KernelForm | None:
         if type(self.norm).forward is not Affine.forward or is_watched(self.norm) or is_watched(self.neuron):
             return None
         if self.drop_path and self.training:
@@ -122,43 +125,48 @@ class Unit(nn.Module):
         # Through an attached reset, later statistics would depend on earlier tables; the kernels assume not.
         return (form[0]._replace(norm_potential=1), form[1]) if form[0].detach_reset else None
 
-    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Any:
-        if (shortcut is None) != (self.join is None):
-            raise InputError("A Unit takes a shortcut if, and only if, it was built with a join.")
-        join = NO_JOIN if self.join is None else JOINS[self.join]
-        still = _is_still(x) and is_stepwise(self.synapse)
-        source = x[:1] if still else x
+    def _fused(
+        self, current: Tensor, bias: Tensor | None, shortcut: Tensor | None, steps: int, form: KernelForm
+    ) -> tuple[Tensor, Tensor]:
+        if shortcut is not None and shortcut.shape != (steps, *current.shape[1:]):
+            raise InputError(f"The shortcut is {list(shortcut.shape)}, not {[steps, *current.shape[1:]]}.")
+        norm: Any = self.norm if bias is None else _AfterBias(self.norm, bias)  # type: ignore[arg-type]
+        dynamics, both = form[0]._replace(join=self._join_code()), self.stream and self.neuron is not None
+        out, current = fused.fire(
+            current, dynamics, leak=form[1], norm=norm, shortcut=shortcut, steps=steps, want_currents=both
+        )
+        return current if both else out, out
 
-        form = self._kernel_form() if backend.serves(x) else None
-        if form is not None:
-            norm: Any = self.norm
-            synapse: Any = self.synapse
-            if type(synapse) is Conv2d and synapse.bias is not None and not (is_watched(synapse) or norm.on_potential):
-                current, norm = synapse.without_bias(source), _AfterBias(norm, synapse.bias)
-            else:
-                current = synapse(source)
-            steps = len(x if still else current)
-            if shortcut is not None and shortcut.shape != (steps, *current.shape[1:]):
-                raise InputError(f"The shortcut is {list(shortcut.shape)}, not {[steps, *current.shape[1:]]}.")
-            both = self.stream and self.neuron is not None
-            dynamics = form[0]._replace(join=join)
-            out, current = fused.fire(
-                current, dynamics, leak=form[1], norm=norm, shortcut=shortcut, steps=steps, want_currents=both
-            )
-            return (current if both else out, out) if self.stream else out
-
-        current = self.synapse(source)
-        if still:
-            current = current.expand(len(x), *current.shape[1:])
+    def _layer_by_layer(self, current: Tensor, shortcut: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.neuron is not None and self._norms_potential():
-            return reference.join(self.neuron(current, self.norm), shortcut, join)
+            return current, reference.join(self.neuron(current, self.norm), shortcut, self._join_code())
         current = self.norm(current)
         if self.drop_path and self.training:
             keep = 1 - self.drop_path
             current = current * (torch.rand_like(current[:1, :, :1, :1, :1], dtype=torch.float32) < keep) / keep
-        if join == CURRENT:
+        if self.join == "current":
             current = current + shortcut
-        out = reference.join(current if self.neuron is None else self.neuron(current), shortcut, join)
+        spikes = current if self.neuron is None else self.neuron(current)
+        return current, reference.join(spikes, shortcut, self._join_code())
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Any:
+        if (shortcut is None) != (self.join is None):
+            raise InputError("A Unit takes a shortcut if, and only if, it was built with a join.")
+        still = _is_still(x) and is_stepwise(self.synapse)
+        source, synapse, bias = x[:1] if still else x, self.synapse, None
+        form = self._kernel_form() if backend.serves(x) else None
+        if form is not None and type(synapse) is Conv2d and not (is_watched(synapse) or self._norms_potential()):
+            current, bias = synapse.without_bias(source), synapse.bias
+        else:
+            current = synapse(source)
+
+        if form is not None and backend.serves(current):
+            current, out = self._fused(current, bias, shortcut, len(x if still else current), form)
+        else:
+            current = add_bias(current, bias)
+            current, out = self._layer_by_layer(
+                current.expand(len(x), *current.shape[1:]) if still else current, shortcut
+            )
         return (current, out) if self.stream else out
 
     def extra_repr(self) -> str:

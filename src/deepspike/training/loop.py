@@ -37,6 +37,8 @@ def _accelerator(recipe: Recipe, folder: RunFolder) -> Accelerator:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"--{name} needs the {name} extra: pip install {name}")
     on_cpu = recipe.device == "cpu" or best_device().type == "cpu"
+    if not on_cpu:
+        torch.backends.cudnn.deterministic = True  # or a resumed run would drift from an unbroken one
     # Running statistics are shared once per epoch, not before every forward pass.
     ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
     return Accelerator(
@@ -53,14 +55,15 @@ class _Run:
     """Everything is read and checked on construction, before anything is written."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, resume: bool, quiet: bool) -> None:
-        self.recipe, self.folder = recipe, folder
         self.accelerator = _accelerator(recipe, folder)
+        # Other nodes may not see the run folder, so the first rank's reading of it holds for all.
+        recipe, checkpoint = from_first_rank(lambda: (recipe, folder.read_checkpoint(recipe) if resume else None))
+        self.recipe, self.folder = recipe, folder
         self.display = Display(quiet or not self.accelerator.is_main_process)
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
         if recipe.batch_size % ranks:
             raise InputError(f"batch_size {recipe.batch_size} is for all devices: make it a multiple of {ranks}.")
 
-        checkpoint = folder.read_checkpoint(recipe) if resume else None
         splits, held_out = setup.open_splits(recipe)
         self.held_out = splits["val"] if held_out else None
         self.fingerprint = _fingerprint(splits["train"])
@@ -194,5 +197,5 @@ def train(
         run.accelerator.wait_for_everyone()  # no rank may still be looking at the folder when it changes
         if overwrite:
             from_first_rank(folder.clear)
-        from_first_rank(partial(folder.begin, recipe, run.held_out))
+        from_first_rank(partial(folder.begin, run.recipe, run.held_out))
         return run.finish()

@@ -13,6 +13,7 @@ from deepspike.recipes import Recipe
 from deepspike.training.classification import class_names
 
 _DEFAULT_HOLDOUT = 0.1
+_ORDER = "all", "train", "val", "test"
 
 
 def open_splits(recipe: Recipe) -> tuple[dict[str, Split], bool]:
@@ -20,7 +21,7 @@ def open_splits(recipe: Recipe) -> tuple[dict[str, Split], bool]:
     if not recipe.data:
         raise InputError(f"The {recipe.name} recipe needs data: add --data PATH.")
     dataset = open_dataset(recipe.data)
-    splits = {"train" if name == "all" else name: split for name, split in dataset.splits.items()}
+    splits = {"train" if name == "all" else name: dataset.splits[name] for name in _ORDER if name in dataset.splits}
     if "train" not in splits:
         raise InputError(f"{recipe.data} has no train split, only {', '.join(splits)}. Add one.")
     if len(dataset.classes) < 2:
