@@ -13,11 +13,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from deepspike.cli.train import keep_freed_memory
+from deepspike.kernels.convolution import cpu_gains_from_bfloat16
+from deepspike.kernels.memory import keep_freed_memory
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 MIB = 2**20
@@ -91,6 +93,8 @@ def _serve(make: Callable[[], Job], options: argparse.Namespace, pipe: Connectio
     job.step()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak of compiling
     kept = _kept_bytes(job)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     reply: object = Result(kept / MIB, (torch.cuda.max_memory_allocated() if on_gpu else resident) / MIB)
@@ -110,8 +114,8 @@ def _serve(make: Callable[[], Job], options: argparse.Namespace, pipe: Connectio
         reply = (time.perf_counter() - start) / steps * 1e3
 
 
-def race(contenders: dict[str, Callable[[], Job]], options: argparse.Namespace) -> dict[str, Result]:
-    """The result of each contender that gets ready by `options.deadline`. The others are named on stderr."""
+def race(contenders: dict[str, Callable[[], Job]], options: argparse.Namespace) -> dict[str, Result | None]:
+    """Each contender's result, or None if it fails or is not ready by `options.deadline`."""
     context, processes, pipes, results = multiprocessing.get_context("spawn"), [], {}, {}
 
     def collect(name: str) -> None:
@@ -121,7 +125,6 @@ def race(contenders: dict[str, Callable[[], Job]], options: argparse.Namespace) 
                 return
         except EOFError:
             pass
-        print(f"{name} failed or ran out of time, and is left out", file=sys.stderr)
         processes[list(pipes).index(name)].kill()
 
     try:
@@ -143,16 +146,27 @@ def race(contenders: dict[str, Callable[[], Job]], options: argparse.Namespace) 
     finally:
         for process in processes:
             process.kill()
-    return {name: results[name] for name in contenders if name in results}
+    return {name: results.get(name) for name in contenders}
 
 
-def report(title: str, results: dict[str, Result]) -> None:
+def report(title: str, results: dict[str, Result | None]) -> None:
     """A Markdown table. Each ratio is that row's figure over deepspike's, so above 1 favours deepspike."""
     ours = results["deepspike"]
+    if ours is None:
+        sys.exit(f"error: deepspike failed or ran out of time on {title}")
     print(f"\n| {title} | ms | ratio | kept, MiB | ratio | peak, MiB |\n| --- | --: | --: | --: | --: | --: |")
     for name, r in results.items():
-        kept = f"{r.kept_mib:.0f} | {r.kept_mib / ours.kept_mib:.2f}" if ours.kept_mib else f"{r.kept_mib:.0f} | "
-        print(f"| {name} | {r.ms:.1f} | {r.ms / ours.ms:.2f} | {kept} | {r.peak_mib:.0f} |", flush=True)
+        if r is None:
+            print(f"| {name} | failed or ran out of time | | | | |", flush=True)
+        else:
+            kept = f"{r.kept_mib:.0f} | {r.kept_mib / ours.kept_mib:.2f}" if r.kept_mib else " | "
+            print(f"| {name} | {r.ms:.1f} | {r.ms / ours.ms:.2f} | {kept} | {r.peak_mib:.0f} |", flush=True)
+
+
+def dtype_label(dtype: str, options: argparse.Namespace) -> str:
+    """Without the hardware PyTorch emulates bf16 slowly while we convolve in float32, so the ratio says little."""
+    emulated = dtype == "bf16" and options.device == "cpu" and not cpu_gains_from_bfloat16()
+    return "bf16 (emulated on this CPU)" if emulated else dtype
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from harness import DTYPES, Job, parser, race, report
+from sew_resnet import spikingjelly_fastest
 
 import deepspike as ds
 
@@ -19,6 +20,7 @@ def job(library: str, dtype: str, options: argparse.Namespace, compiled: bool = 
 
         layer = neuron.LIFNode(surrogate_function=surrogate.ATan(), detach_reset=True, step_mode="m")
         reset = layer.reset
+        layer = spikingjelly_fastest(layer, dtype, options)
     forward = partial(torch.compile(layer) if compiled else layer, x)
     return Job(forward, lambda spikes: (torch.autograd.grad(spikes, x, upstream), reset()), [])
 
@@ -27,7 +29,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--neurons", type=int, default=2**20)
     flags.add_argument("--time-steps", type=int, default=16)
-    flags.set_defaults(dtypes=["float32"])
+    flags.set_defaults(device="cpu", dtypes=["float32"])
     options = flags.parse_args()
     for dtype in options.dtypes:
         contenders = {

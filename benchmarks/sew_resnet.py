@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from harness import DTYPES, Job, parser, race, report, training_job
+from harness import DTYPES, Job, dtype_label, parser, race, report, training_job
 
 import deepspike as ds
 
@@ -18,17 +18,25 @@ def ours(depth: int, dtype: str, options: argparse.Namespace) -> Job:
     return training_job(model, partial(model, _images(options)), dtype)
 
 
+def spikingjelly_fastest(model: torch.nn.Module, dtype: str, options: argparse.Namespace) -> torch.nn.Module:
+    """Under mixed precision on a GPU, SpikingJelly leaves its fused kernels unless it is prepared like this."""
+    from spikingjelly.activation_based import precision
+
+    if options.device != "cuda" or dtype != "bf16":
+        return model
+    config = precision.PrecisionConfig(mode="bf16", neuron_storage="fp32")
+    return precision.prepare_model_for_precision(model, options.device, config).model
+
+
 def spikingjelly(depth: int, dtype: str, options: argparse.Namespace, compiled: bool, channels_last: bool) -> Job:
-    from spikingjelly.activation_based import functional, neuron, precision, surrogate
+    from spikingjelly.activation_based import functional, neuron, surrogate
     from spikingjelly.activation_based.model import sew_resnet
 
     settings = {"spiking_neuron": neuron.IFNode, "surrogate_function": surrogate.ATan(), "detach_reset": True}
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model = getattr(sew_resnet, f"sew_resnet{depth}")(cnf="ADD", **settings).to(options.device, memory_format=layout)
     functional.set_step_mode(model, "m")
-    if options.device == "cuda" and dtype == "bf16":  # or it would leave its fused kernels
-        config = precision.PrecisionConfig(mode="bf16", neuron_storage="fp32")
-        model = precision.prepare_model_for_precision(model, options.device, config).model
+    model = spikingjelly_fastest(model, dtype, options)
     steps = _images(options).repeat(options.time_steps, 1, 1, 1).contiguous(memory_format=layout)
     steps = steps.unflatten(0, (options.time_steps, -1))
     forward = torch.compile(model) if compiled else model
@@ -67,7 +75,8 @@ def run(options: argparse.Namespace) -> None:
                     name = f"SpikingJelly, {'compiled' if compiled else 'eager'}{', channels-last' * channels_last}"
                     contenders[name] = partial(spikingjelly, *case, compiled, channels_last)
             contenders["PyTorch's convolutions alone"] = partial(convolutions, *case)
-            title = f"SEW-ResNet-{depth}, {dtype}, T = {options.time_steps}, batch {options.batch}, {options.size}²"
+            sizes = f"T = {options.time_steps}, batch {options.batch}, {options.size}²"
+            title = f"SEW-ResNet-{depth}, {dtype_label(dtype, options)}, {sizes}"
             report(title, race(contenders, options))
 
 

@@ -4,14 +4,14 @@ import argparse
 from functools import partial
 
 import torch
-from harness import Job, parser, race, report, training_job
+from harness import Job, dtype_label, parser, race, report, training_job
 from plain_transformers import ESpikeFormer, RTFormer
 
 import deepspike as ds
 from deepspike.models import model_defaults
 
 # The batch and the image's side.
-CASES = {"espikeformer_10m": (8, 224), "rtformer_4_384": (8, 32)}
+CASES = {"espikeformer_10m": (4, 224), "rtformer_4_384": (8, 32)}
 
 
 def plain_model(name: str, **arguments: object) -> torch.nn.Module:
@@ -37,4 +37,4 @@ if __name__ == "__main__":
         for dtype in options.dtypes:
             kinds = "deepspike", "PyTorch, eager", "PyTorch, compiled"
             results = race({kind: partial(job, name, kind, dtype, options) for kind in kinds}, options)
-            report(f"{name}, {dtype}, batch {CASES[name][0]}, {CASES[name][1]}²", results)
+            report(f"{name}, {dtype_label(dtype, options)}, batch {CASES[name][0]}, {CASES[name][1]}²", results)

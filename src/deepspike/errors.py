@@ -1,6 +1,7 @@
 """The error that bad input raises, and helpers that word it."""
 
 import difflib
+import unicodedata
 from collections.abc import Collection
 
 
@@ -29,3 +30,9 @@ def some_of(names: Collection[str], most: int = 4) -> str:
     """The first few names, for a message."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(list(names)[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name cannot steer the terminal or break a table."""
+    controls = "Cc", "Cs", "Zl", "Zp"
+    return "".join(ascii(letter)[1:-1] if unicodedata.category(letter) in controls else letter for letter in text)

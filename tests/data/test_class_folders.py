@@ -16,7 +16,7 @@ def tree(root, paths):
     for name in paths.split():
         (root / name if name.endswith("/") else (root / name).parent).mkdir(parents=True, exist_ok=True)
         if not name.endswith("/"):
-            Image.new("L", (2, 2)).save(root / name, "PNG")
+            Image.frombytes("L", (len(name), 1), os.fsencode(name)).save(root / name, "PNG")
     return root
 
 
@@ -139,3 +139,14 @@ def test_imagenet_subset():
     expected = sorted(synsets.index(path.parent.name) for path in root.glob("val/*/*.JPEG"))
     val = open_dataset(root).splits["val"].relabel([str(n) for n in range(1000)])
     assert np.sort(val.labels).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "names", [("training_set", "test_set"), ("seg_train", "seg_test", "seg_pred"), ("train", "my val")]
+)
+def test_splits_under_other_names_do_not_pass_for_classes(names, tmp_path):
+    for name in names:
+        (tmp_path / name / "cat").mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / name / "cat" / "1.png")
+    with pytest.raises(InputError, match="could be splits or classes"):
+        open_dataset(tmp_path)

@@ -14,13 +14,14 @@ from PIL import Image
 import deepspike as ds
 from deepspike.cli import main
 from deepspike.training.learner import Learner
+from deepspike.training.run_folder import RunFolder
 
 COLOURS = {"[red]": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 QUICK = "--model", "sew_tiny", "--epochs", "4", "--batch-size", "8"
 
 
 def write_images(root, colours, count=20):
-    dice = np.random.default_rng(len(str(root)))
+    dice = np.random.default_rng(list(root.name.encode()))
     for name, colour in colours.items():
         (root / name).mkdir(parents=True)
         for index in range(count):
@@ -64,7 +65,7 @@ def refusal(capsys):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != ".lock"}
 
 
 def weights(folder):
@@ -95,7 +96,7 @@ def test_the_run_folder(trained):
         "recipe.toml",
         "metrics.csv",
         "curves.png",
-        "held_out.json",
+        "trained_on.json",
     }
     assert set(contents(trained)) == names
     rows = list(csv.DictReader((trained / "metrics.csv").read_text().splitlines()))
@@ -132,6 +133,33 @@ def test_init_keeps_the_body_and_the_rows_of_known_classes(run, trained, tmp_pat
     assert run("train", "--init", trained, "--data", data, "--out", tmp_path / "tuned")["top1"] == 1
 
 
+def test_fine_tuning_never_validates_on_what_the_first_run_trained_on(run, trained, photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "more")
+    for file in list(data.glob("*/*")):
+        file.rename(file.with_name(f"renamed-{file.name}"))
+    write_images(data, {"yellow": (200, 200, 30)}, 10)
+    assert run("eval", trained, "--data", photos)["samples"] == 6
+    result = run("train", "--init", trained, "--data", data, "--out", tmp_path / "run", "--epochs", "1", "--seed", "1")
+    # Six that neither run trained on, and one of the new class.
+    assert result["samples"] == run("eval", tmp_path / "run", "--data", data)["samples"] == 7
+
+
+def test_a_folder_in_use_or_inside_the_data_is_refused(refusal, photos, tmp_path):
+    with RunFolder(tmp_path).lock(0):
+        assert "Another run" in refusal("train", "--data", photos, *QUICK, "--out", tmp_path)
+    assert "inside the data" in refusal("train", "--data", photos, "--out", photos / "run")
+
+
+def test_resume_finds_the_latest_run_and_notices_an_edited_recipe(run, refusal, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = tmp_path / "mine.toml"
+    recipe.write_text(f"data = {json.dumps(str(photos))}\nmodel = 'sew_tiny'\nepochs = 1\n")
+    first = run("train", recipe)
+    assert run("train", "--resume") == run("train", recipe, "--resume") == first
+    recipe.write_text(recipe.read_text() + "lr = 0.001")
+    assert "differ in lr" in refusal("train", recipe, "--resume")
+
+
 def test_a_run_is_replaced_only_when_asked(run, refusal, trained, photos, tmp_path):
     out = shutil.copytree(trained, tmp_path / "run")
     (out / "notes.txt").write_text("mine")
@@ -145,7 +173,7 @@ def test_a_run_is_replaced_only_when_asked(run, refusal, trained, photos, tmp_pa
     run("train", "--epochs", "1", "--out", out, "--overwrite")
     assert len(ds.load(out).classes) == 10
     assert (out / "notes.txt").exists()
-    assert not (out / "held_out.json").exists()
+    assert not (out / "trained_on.json").exists()
 
 
 def interrupt_at(monkeypatch, step, act):
@@ -196,7 +224,7 @@ def test_tensorboard_gets_the_metrics(run, photos, tmp_path):
         (["train", "--model", "sew_tinny"], "Did you mean 'sew_tiny'"),
         (["train", "--model-options", "jion=and"], "Did you mean 'join'"),
         (["train", "--epochs", "0"], "epochs must be"),
-        (["train", "--resume"], "no run to resume"),
+        (["train", "--resume", "--out", "typo", "--lr", "0.01"], "no run to resume"),
         (["eval", "nowhere", "--data", "digits"], "not a saved model"),
     ],
 )

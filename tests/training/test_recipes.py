@@ -25,7 +25,7 @@ def test_a_file_from_notepad_with_a_base_and_a_relative_path(tmp_path):
         "epochs": 3,
         "lr": 1,
         "data": str(tmp_path / "photos"),
-        "model_options": {"neuron": "sfa", "join": "iand"},
+        "model_options": {"join": "iand"},
     }
     expected = dataclasses.replace(load_recipe("cifar10"), name="Mine", description="", **changes)
     assert load_recipe(tmp_path / "Mine.TOML", lr=1) == expected

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from deepspike.errors import InputError, require_known
+from deepspike.errors import InputError, printable, require_known
 
 # Each command's module, function and summary.
 _COMMANDS = {
@@ -51,13 +51,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Stopped.", file=sys.stderr)
         return 130
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not any(
             words in str(error) for words in ("out of memory", "can't allocate memory")
         ):
             raise
-        print("error: Out of memory. Use smaller batches or images, or --accumulate.", file=sys.stderr)
+        print("error: Out of memory. Use a smaller model or images, or in training --accumulate.", file=sys.stderr)
         return 1
     return 0

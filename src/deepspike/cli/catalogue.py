@@ -69,11 +69,13 @@ def import_checkpoint(
     from deepspike.data.splits import read_class_list
     from deepspike.models import importing
     from deepspike.models.checkpoint import read_checkpoint
-    from deepspike.training.run_folder import RunFolder
+    from deepspike.training.run_folder import CHECKPOINT, RunFolder
 
     folder = RunFolder(out)
     if not overwrite:
         folder.require_free("Give another --out, or add --overwrite to replace it.")
+    if checkpoint.resolve() == (folder.path / CHECKPOINT).resolve():
+        raise InputError(f"Saving into {out} would replace {checkpoint}. Give another --out.")
     flags = {"time_steps": time_steps, "levels": levels}
     given = parse_options(model_options) | {key: value for key, value in flags.items() if value is not None}
     content = read_checkpoint(checkpoint)

@@ -34,11 +34,6 @@ def parse_options(pairs: Sequence[str]) -> dict[str, Any]:
     return options
 
 
-def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a name cannot steer the terminal or break a table."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def show(result: dict[str, Any], lines: Sequence[str], as_json: bool) -> None:
     print(json.dumps(result) if as_json else "\n".join(lines))
 

@@ -1,18 +1,17 @@
 """`deepspike train`."""
 
-import ctypes
 import dataclasses
-import itertools
 import os
-import platform
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from deepspike.cli.common import Json, Switch, flag, parse_options, score_line, show
-from deepspike.errors import InputError
-from deepspike.recipes import Recipe, load_recipe
+from deepspike.errors import InputError, some_of
+from deepspike.recipes import Recipe, list_recipes, load_recipe
+
+_FROM_INIT = "model", "model_options", "crop_fraction", "interpolation", "pixel_statistics"
 
 
 def _override(setting: dataclasses.Field) -> tuple[str, Any, None]:
@@ -30,37 +29,19 @@ else:
 _NO_OVERRIDES = Settings()
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse one step's activations for the next, instead of unmapping them and faulting them in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
-def _default_folder(name: str, resume: bool) -> Path:
-    """The first of runs/NAME, runs/NAME-2, ... that is free; to resume, the one before it."""
-    paths = (Path("runs", Path(name).name + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
-    latest = None
-    for path in paths:
-        if not path.exists():
-            break
-        latest = path
-    return latest if resume and latest else path
-
-
-def _with_overrides(recipe: Recipe, overrides: dict[str, Any], resuming: bool) -> Recipe:
-    from deepspike.models import model_defaults
-
-    if overrides.get("init", recipe.init) and not resuming:
-        if overrides.keys() & {"model", "model_options"}:
-            raise InputError("The model given by --init brings its architecture: drop --model and --model-options.")
-    elif "model" in overrides:
-        # The recipe's options were for its own model, so keep those that the new one also takes.
-        known = model_defaults(overrides["model"])
-        kept = {key: value for key, value in recipe.model_options.items() if key in known}
-        recipe = dataclasses.replace(recipe, model_options=kept)
-    return recipe.replace(**overrides)
+def _resumed(stored: Recipe, given: Recipe | None, is_file: bool, overrides: dict[str, Any]) -> Recipe:
+    """The run's own recipe under the flags. A recipe given again must not contradict it."""
+    resumed = stored.replace(**overrides)
+    if given is not None and given.name != stored.name:
+        raise InputError(f"That run follows {stored.name}, not {given.name}. Drop the recipe.")
+    if given is not None and is_file:
+        ours, theirs = vars(resumed), vars(given.replace(**overrides))
+        if keys := [key for key in ours if ours[key] != theirs[key] and key not in ("data", "init", "description")]:
+            raise InputError(
+                f"The recipe file and the run differ in {some_of(keys)}. To change those, give them as flags; "
+                "to keep the run's, drop the file."
+            )
+    return resumed
 
 
 def train(
@@ -78,7 +59,7 @@ def train(
         recipe: A name from `deepspike recipes`, or a TOML file. By default digits; images with --data;
             finetune with --init.
         out: The run folder. By default a new one under runs/.
-        resume: Go on from the run's last checkpoint, with the run's own settings.
+        resume: Go on from the run's last checkpoint, with the run's own settings. Without --out, the latest run.
         overwrite: Replace the run or model in --out.
     """
     overrides = {key: value for key, value in vars(settings).items() if value is not None}
@@ -86,22 +67,26 @@ def train(
         overrides["model_options"] = parse_options(overrides["model_options"])
     own_data = settings.data not in (None, "digits")
     chosen = load_recipe(recipe or ("finetune" if settings.init else "images" if own_data else "digits"))
-    chosen.replace(**overrides)  # a bad value should not wait for PyTorch to load
+    final = chosen.replace(**overrides)
+    if final.init and not resume and (fixed := [key for key in _FROM_INIT if key in overrides]):
+        raise InputError(f"The model given by --init brings its own {fixed[0]}: drop --{fixed[0].replace('_', '-')}.")
 
     from deepspike import training
+    from deepspike.kernels.memory import keep_freed_memory
     from deepspike.training.run_folder import RunFolder
 
-    folder = RunFolder(out or _default_folder(chosen.name, resume))
-    stored = folder.recipe() if resume else None
-    if stored is not None and recipe and stored.name != chosen.name:
-        raise InputError(f"The run in {folder.path} follows {stored.name}, not {chosen.name}. Drop the recipe.")
-    if resume and stored is None and not (recipe or overrides):
-        raise InputError(f"There is no run to resume in {folder.path}. Check --out, or drop --resume.")
-    chosen = _with_overrides(stored or chosen, overrides, stored is not None)
+    if resume:
+        # The command that began a run may come again before anything was written, and then begins it anew.
+        can_begin = bool(recipe or settings.data)
+        folder = RunFolder(out) if out else RunFolder.latest(chosen.name if can_begin else None)
+        stored = None if folder is None else folder.recipe()
+        if folder is not None and stored is not None:
+            given = chosen if recipe else None
+            out, final = folder.path, _resumed(stored, given, recipe not in list_recipes(), overrides)
+        elif not can_begin and os.environ.get("GROUP_RANK", "0") == "0":
+            raise InputError(f"There is no run to resume in {out or 'runs/'}. Check --out, or drop --resume.")
     keep_freed_memory()
-    try:
-        result = training.train(chosen, folder.path, resume=resume, overwrite=overwrite)
-    finally:
-        training.leave_ranks()
+    result = training.train(final, out, resume=resume, overwrite=overwrite)
+    training.leave_ranks()
     if os.environ.get("RANK", "0") == "0":
         show(result, [f"{score_line(result)}; saved in {result['out']}"], json)

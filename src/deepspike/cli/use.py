@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import tyro
 
 import deepspike as ds
-from deepspike.cli.common import Json, Switch, printable, score_line, show
-from deepspike.errors import InputError
+from deepspike.cli.common import Json, Switch, score_line, show
+from deepspike.errors import InputError, printable
 
 SavedModel = Annotated[Path, tyro.conf.arg(metavar="DIR", help="A saved model, such as a run folder.")]
 Reference = Annotated[Switch, tyro.conf.arg(help="Run in plain PyTorch, without the kernels.")]
@@ -25,8 +25,8 @@ def evaluate(
 
     Args:
         data: Class folders, parquet files, CIFAR as distributed, or 'digits'.
-        split: auto is test, else val. Of data without those it is everything, unless the model was trained
-            on that data: then it is the images that the run held out. all is everything in such data.
+        split: auto is test, else val. Of data without those it is every image that the run did not
+            train on. all is everything in such data.
     """
     from deepspike.training import classification
     from deepspike.training.devices import best_device
@@ -36,12 +36,15 @@ def evaluate(
     preprocessing = classification.preprocessing_of(network)
     splits = ds.data.open_dataset(data).splits
     name = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
-    if name not in splits:
+    if name not in splits and not (name == "all" and len(splits) == 1):
         raise InputError(f"{data} has no {name} split. Give --split one of: {', '.join(splits)}.")
-    chosen = splits[name]
+    chosen = splits[name] if name in splits else next(iter(splits.values()))
     if split == "auto" and name in ("all", "train"):
-        chosen = RunFolder(model).unseen_part(chosen)
-        name = name if chosen is splits[name] else "held out"
+        seen = RunFolder(model).has_trained_on(chosen)
+        if seen.all():
+            raise InputError(f"The model was trained on every image in {data}. To score those, add --split all.")
+        if seen.any():
+            chosen, name = chosen.subset(~seen), "not trained on"
     chosen = chosen.relabel(classification.class_names(network))
     batches = ds.data.Batches(chosen, preprocessing, classification.evaluation_batch_size(network))
     with ds.reference(reference):

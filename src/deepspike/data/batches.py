@@ -1,6 +1,7 @@
 """Batches for training and evaluation: sharded over ranks, from memory or streamed from disk."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -78,6 +79,11 @@ class Batches:
 
     def __len__(self) -> int:
         return self._steps
+
+    def check_files(self) -> None:
+        """Name a corrupt file now and not later. A held split was read on construction."""
+        if self._held is None:
+            deque(self.epoch(0), maxlen=0)
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Images as normalised, channels-last float32 `[B,C,H,W]`, with labels as int64 `[B]`."""

@@ -1,6 +1,8 @@
 """Class folders: `[<split>/]<class>/**/<image>`."""
 
 import os
+import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,9 @@ import numpy as np
 from deepspike.data.images import ImageSource, scan, walk
 from deepspike.data.splits import SPLIT_NAMES, Dataset, Split, class_names, listed_classes, nfc
 from deepspike.errors import InputError, some_of
+
+_KEY_BYTES = 8192
+"""A file is known by its size and by this much from its middle, so renaming it changes nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +28,13 @@ class FileStore:
         return path, str(path)
 
     def key(self, row: int) -> str:
-        relative = os.fsdecode(self.paths[row])
-        path = self.root / relative
-        return f"{nfc(relative)}:{path.stat().st_size if path.exists() else 0}"  # decoding names a dead link
+        path = self.root / os.fsdecode(self.paths[row])
+        if not path.exists():
+            return ""  # a dead link, which decoding will name
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            file.seek(max(0, size - _KEY_BYTES) // 2)
+            return f"{size}:{zlib.crc32(file.read(_KEY_BYTES)):08x}"
 
 
 def read_folders(root: Path) -> Dataset:
@@ -52,6 +61,19 @@ def _split_folders(root: Path) -> dict[str, Path]:
     for child in children:
         if (key := SPLIT_NAMES.get(child.name.lower())) and splits.setdefault(key, child) != child:
             raise InputError(f"{splits[key]} and {child} could both be the {key} split. Keep one.")
+    # Kaggle's training_set and seg_test, say, would otherwise pass for two classes.
+    lookalikes = [
+        child.name
+        for child in children
+        if child not in splits.values()
+        and SPLIT_NAMES.keys() & re.split("[^a-z]", child.name.lower())
+        and scan(child)[0]
+    ]
+    if len(splits) < 2 and len(splits) + len(lookalikes) > 1:
+        raise InputError(
+            f"In {root}, {some_of(lookalikes)} could be splits or classes. Rename splits to train, val and test, "
+            "or name classes without those words."
+        )
     if len(splits) == 1:
         (only,) = splits.values()
         if others := [child.name for child in children if child != only and any(walk(child))]:

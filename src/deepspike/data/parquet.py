@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from filelock import FileLock
 
 from deepspike.data.images import ImageSource, is_visible
 from deepspike.data.splits import SPLIT_NAMES, Dataset, Split, class_names, listed_classes, nfc
@@ -67,10 +67,12 @@ class ParquetStore:
         try:
             if not path.exists():
                 folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    with Path(scratch, "part").open("wb") as stream:
-                        self._write(stream)
-                    Path(scratch, "part").replace(path)  # so that no other process sees half a file
+                # Of several ranks, one makes the copy while the others wait.
+                with FileLock(path.with_suffix(".lock")):
+                    if not path.exists():
+                        with path.with_suffix(".partial").open("wb") as stream:
+                            self._write(stream)
+                        path.with_suffix(".partial").replace(path)
         except OSError as error:
             raise InputError(
                 f"Cannot unpack {self.files[0].parent} into {folder}: {error.strerror}. "

@@ -95,13 +95,18 @@ class Split:
         lookup = np.array([position.get(name, -1) for name in self.classes], np.int64)
         return replace(self, labels=lookup[self.labels], classes=list(classes))
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
-        """Divide into `(rest, held)`, each class in proportion. Every class keeps a sample in `rest`."""
+    def hold_out(self, fraction: float, seed: int, avoid: np.ndarray | None = None) -> tuple["Split", "Split"]:
+        """Divide into `(rest, held)`, each class in proportion. Every class keeps a sample in `rest`.
+
+        Samples under the mask `avoid` are held only if no others can be.
+        """
         require_count(seed, "The seed", least=0)
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must lie between 0 and 1, not {fraction!r}.")
         # Unlike Generator, RandomState promises the same stream in every NumPy version.
         shuffled = np.random.RandomState(np.random.PCG64(seed)).permutation(len(self))
+        if avoid is not None:
+            shuffled = shuffled[np.argsort(avoid[shuffled], kind="stable")]
         labels, counts = self.labels[shuffled], np.bincount(self.labels)
         place = np.argsort(np.argsort(labels, kind="stable")) - (counts.cumsum() - counts)[labels]
         # Taking samples by their relative place within their class shares out the rounding fairly.
@@ -111,6 +116,8 @@ class Split:
             raise InputError("No class has a second image to hold out. Add images, or a val split.")
         held = np.zeros(len(self), bool)
         held[shuffled[queue[: max(1, round(fraction * len(self)))]]] = True
+        if avoid is not None and (held & ~avoid).any():
+            held &= ~avoid
         return self.subset(~held), self.subset(held)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from deepspike.errors import InputError
 from deepspike.kernels import compact, ops
 from deepspike.kernels.compact import Compact
 from deepspike.kernels.dynamics import ADD, AND, CURRENT, NO_JOIN, PASS, Dynamics
@@ -199,6 +200,8 @@ def fire(
             return both.expand(2, groups, -1).unbind()
 
         table = torch.stack(norm.scale_and_shift(sequence, moments)).float()
+        if table.shape[1:] not in ((1, x.shape[2]), (steps, x.shape[2])):
+            raise InputError(f"A norm's tables {list(table.shape[1:])} do not fit its input {list(sequence.shape)}.")
 
     noted = kept = None
     if shortcut is not None:

@@ -1,7 +1,8 @@
-"""Allocation of kernel outputs."""
+"""Allocation that avoids page faults, which on a CPU can cost more than the kernels."""
 
 import ctypes
 import mmap
+import platform
 import sys
 
 import torch
@@ -26,3 +27,14 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
         skipped = -start % mmap.PAGESIZE
         _madvise(start + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return out
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse one step's activations for the next, instead of unmapping them and faulting them in.
+
+    This holds for the whole process, so only the command calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

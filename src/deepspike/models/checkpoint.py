@@ -29,6 +29,8 @@ def read_weights_only(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors and plain values, which could run code. "

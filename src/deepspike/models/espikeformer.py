@@ -244,8 +244,8 @@ def large(
 
 
 MODELS: dict[str, Callable[..., Classifier]] = {
-    "espikeformer_tiny": partial(base, widths=(32, 64, 96), depths=(0, 1, 1, 1), num_classes=10, stem="cifar"),
-    "espikeformer_small": partial(base, widths=(48, 96, 160), depths=(0, 1, 1, 2), num_classes=10, stem="cifar"),
+    "espikeformer_tiny": partial(base, widths=(16, 32, 64), depths=(0, 1, 1, 1), num_classes=10, stem="cifar"),
+    "espikeformer_small": partial(base, widths=(32, 64, 128), depths=(0, 1, 1, 2), num_classes=10, stem="cifar"),
     "espikeformer_5m": partial(base, widths=(32, 64, 128, 192)),
     "espikeformer_10m": partial(base, widths=(48, 96, 192, 240)),
     "espikeformer_19m": partial(base, widths=(64, 128, 256, 360)),

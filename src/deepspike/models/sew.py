@@ -172,10 +172,12 @@ def small_net(
 
 
 _DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+_small = partial(small_net, 32, [(64, 1), (128, 0), (256, 1)])
 
 MODELS: dict[str, Callable[..., Classifier]] = {
     "sew_tiny": partial(small_net, 16, [(32, 1), (64, 1)]),
-    "sew_small": partial(small_net, 32, [(64, 1), (128, 0), (256, 1)]),
+    "sew_small": _small,
+    "sew_small_sfa": partial(_small, neuron="sfa", time_steps=1),
     **{
         f"{block}_resnet{depth}": partial(resnet, depths, depth >= 50, block)
         for block in ("sew", "spiking", "plain")

@@ -24,6 +24,8 @@ class Block(nn.Module):
             return self.compute(*inputs)
         if torch.compiler.is_compiling():
             return checkpoint(self.compute, *inputs, use_reentrant=False)
+        # Fresh views, or the inputs' notes would keep alive what the layers before made them from.
+        inputs = tuple(x.view_as(x) for x in inputs)
         # The second run must not count towards the running statistics.
         contexts = lambda: (nullcontext(), norm_momentum(self, 0.0))  # noqa: E731
         return checkpoint(self.compute, *inputs, use_reentrant=False, context_fn=contexts)

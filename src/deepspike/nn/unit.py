@@ -141,10 +141,11 @@ class Unit(nn.Module):
         if self.neuron is not None and self._norms_potential():
             return current, reference.join(self.neuron(current, self.norm), shortcut, self._join_code())
         current = self.norm(current)
-        if self.drop_path and self.training:
+        if shortcut is not None and self.drop_path and self.training:
             keep = 1 - self.drop_path
-            current = current * (torch.rand_like(current[:1, :, :1, :1, :1], dtype=torch.float32) < keep) / keep
-        if self.join == "current":
+            kept = torch.empty_like(current[:1, :, :1, :1, :1]).bernoulli_(keep)
+            current = torch.addcmul(shortcut, current, kept, value=1 / keep)
+        elif self.join == "current":
             current = current + shortcut
         spikes = current if self.neuron is None else self.neuron(current)
         return current, reference.join(spikes, shortcut, self._join_code())
@@ -159,6 +160,10 @@ class Unit(nn.Module):
             current, bias = synapse.without_bias(source), synapse.bias
         else:
             current = synapse(source)
+        if self.join == "current" and isinstance(current, Tensor):
+            # As in PyTorch's own arithmetic. A 16-bit sum would round a small layer scale's branch away.
+            for other in shortcut, getattr(self.norm, "layer_scale", None):
+                current = current if other is None else current.to(torch.promote_types(current.dtype, other.dtype))
 
         if form is not None and backend.serves(current):
             current, out = self._fused(current, bias, shortcut, len(x if still else current), form)

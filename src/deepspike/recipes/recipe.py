@@ -38,7 +38,7 @@ class Recipe:
     mixup: float = _setting(0.0, "Mixup's alpha.")
     cutmix: float = _setting(0.0, "CutMix's alpha.")
 
-    model: str = _setting("sew_small", "See `deepspike models`.", fixed=True)
+    model: str = _setting("sew_small_sfa", "See `deepspike models`.", fixed=True)
     time_steps: int = _setting(0, "T. 0: the model's own.", fixed=True)
     model_options: dict = _setting({}, "Other arguments of the model, such as join=iand neuron=lif.", fixed=True)
     init: str = _setting("", "A saved model to fine-tune. It brings its architecture and preprocessing.", fixed=True)

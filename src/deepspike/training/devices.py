@@ -32,17 +32,17 @@ def sum_over_ranks(values: Tensor) -> Tensor:
 
 
 def from_first_rank(function: Any) -> Any:
-    """Call `function` on the first rank alone. Every rank gets its result, or raises its InputError."""
+    """Call `function` on the first rank alone. Every rank gets its result, or raises its error."""
     if not distributed.is_initialized():
         return function()
     outcome = [None]
     if distributed.get_rank() == 0:
         try:
             outcome = [function()]
-        except InputError as error:
+        except (InputError, OSError) as error:
             outcome = [error]  # type: ignore[list-item]
     distributed.broadcast_object_list(outcome)
-    if isinstance(outcome[0], InputError):
+    if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
 

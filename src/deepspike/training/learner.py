@@ -43,10 +43,16 @@ class Learner:
     def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
         return batch.to(self.device, non_blocking=True).tensor_split(min(self.recipe.accumulate, len(batch)))
 
-    def seed_statistics(self, images: Tensor) -> None:
-        """Start the running statistics from a batch. From 0 and 1 they would lag through a short run."""
-        with torch.no_grad(), self._autocast(), norm_momentum(self.model, 1.0):
-            self.model(self._passes(images)[0])
+    def warm_up(self, images: Tensor, labels: Tensor, is_new: bool) -> None:
+        """A pass that changes no weight. It compiles the kernels, and meets a lack of memory before any writing.
+
+        A new model takes its running statistics from it, which would otherwise lag through a short run. And DDP
+        settles its order of sums in its first pass, so without this a resumed run would round differently.
+        """
+        with norm_momentum(self.model, float(is_new)), self._autocast():
+            loss, _ = self.task.loss(self._parallel, self._passes(images)[0], self._passes(labels)[0])
+        loss.backward()
+        self.optimiser.zero_grad()
 
     def step(self, images: Tensor, labels: Tensor, rate: float, number: int) -> Tensor:
         """Optimiser step `number` on this rank's batch. Returns its mean loss and accuracy, on the device."""

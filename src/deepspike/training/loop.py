@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import math
 import time
-import zlib
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import set_seed
 
 from deepspike import storage
-from deepspike.data import Batches, Split
+from deepspike.data import Augmentation, Batches, Split
+from deepspike.data.folders import FileStore
 from deepspike.errors import InputError
 from deepspike.kernels.backend import reference
 from deepspike.recipes import Recipe
@@ -25,13 +26,13 @@ from deepspike.training.devices import best_device, from_first_rank, sum_over_ra
 from deepspike.training.learner import Learner
 from deepspike.training.optimisers import learning_rate
 from deepspike.training.progress import Display
-from deepspike.training.run_folder import CHECKPOINT, History, RunFolder
+from deepspike.training.run_folder import CHECKPOINT, RUNS, History, RunFolder
 
 _SECONDS_BETWEEN_PLOTS = 30
 _GPU_STEPS_BETWEEN_READINGS = 20  # reading the loss stalls a GPU
 
 
-def _accelerator(recipe: Recipe, folder: RunFolder) -> Accelerator:
+def _accelerator(recipe: Recipe) -> Accelerator:
     trackers = [name for name in ("tensorboard", "wandb") if getattr(recipe, name)]
     for name in trackers:
         if importlib.util.find_spec(name) is None:
@@ -42,71 +43,77 @@ def _accelerator(recipe: Recipe, folder: RunFolder) -> Accelerator:
     # Running statistics are shared once per epoch, not before every forward pass.
     ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
     return Accelerator(
-        cpu=on_cpu, mixed_precision="no", log_with=trackers or None, project_dir=str(folder.path), kwargs_handlers=[ddp]
+        cpu=on_cpu, mixed_precision="no", log_with=trackers or None, project_dir=RUNS, kwargs_handlers=[ddp]
     )
-
-
-def _fingerprint(split: Split) -> int:
-    """Tells whether the training samples, their order or their labels have changed."""
-    return zlib.crc32(repr(split.classes).encode() + split.rows.tobytes() + split.labels.tobytes())
 
 
 class _Run:
     """Everything is read and checked on construction, before anything is written."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, resume: bool, quiet: bool) -> None:
-        self.accelerator = _accelerator(recipe, folder)
+        self.accelerator = _accelerator(recipe)
         # Other nodes may not see the run folder, so the first rank's reading of it holds for all.
         recipe, checkpoint = from_first_rank(lambda: (recipe, folder.read_checkpoint(recipe) if resume else None))
         self.recipe, self.folder = recipe, folder
         self.display = Display(quiet or not self.accelerator.is_main_process)
-        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
-        if recipe.batch_size % ranks:
+        if recipe.batch_size % (ranks := self.accelerator.num_processes):
             raise InputError(f"batch_size {recipe.batch_size} is for all devices: make it a multiple of {ranks}.")
-
-        splits, held_out = setup.open_splits(recipe)
-        self.held_out = splits["val"] if held_out else None
-        self.fingerprint = _fingerprint(splits["train"])
+        self.splits = self._open_splits(checkpoint)
+        self.history: History = [] if checkpoint is None else checkpoint["history"]
         if checkpoint is None:
-            model = setup.starting_model(recipe, splits["train"])
-        elif checkpoint["data"] == self.fingerprint:
+            self.learner = Learner(setup.starting_model(recipe, self.splits["train"]), recipe, self.accelerator)
+        else:
             model = storage.build(checkpoint["config"], folder.path / CHECKPOINT)
+            self.learner = Learner(model, recipe, self.accelerator)
+            self.learner.load_state_dict(checkpoint)
+        self.training = self._batches("train", recipe.batch_size // ranks, setup.augmentation_of(recipe))
+        size = evaluation_batch_size(self.learner.model)
+        self.scoring = {name: self._batches(name, size) for name in ("val", "test") if name in self.splits}
+        self.display.show_start(self.learner.model, self.learner.dtype, ranks, self.splits)
+        for batches in self.scoring.values():
+            batches.check_files()
+        self.learner.warm_up(*next(self.training.epoch(0)), is_new=checkpoint is None and not recipe.init)
+
+    def _open_splits(self, checkpoint: dict[str, Any] | None) -> dict[str, Split]:
+        splits = setup.open_splits(self.recipe)
+        train = splits["train"]
+        if isinstance(train.store, FileStore) and self.folder.path.resolve().is_relative_to(train.store.root.resolve()):
+            raise InputError(
+                f"{self.folder.path} is inside the data, where it would pass for a class. Give another --out."
+            )
+        self.data: dict[str, Any] = {"fingerprint": setup.fingerprint(train)}
+        if checkpoint is None:
+            self.data["held_out"] = from_first_rank(partial(setup.rows_to_hold_out, self.recipe, splits))
+        elif checkpoint["data"]["fingerprint"] == self.data["fingerprint"]:
+            self.data = checkpoint["data"]
         else:
             raise InputError(
-                f"{recipe.data} is not the data that the run in {folder.path} began with. Restore it to resume, "
-                "or start a new run with --init."
+                f"{self.recipe.data} is not the data that the run in {self.folder.path} began with. Restore it to "
+                "resume, or start a new run with --init."
             )
-        self.learner = Learner(model, recipe, self.accelerator)
-        self.history: History = []
-        if checkpoint is not None:
-            self.learner.load_state_dict(checkpoint)
-            self.history = checkpoint["history"]
+        held = np.isin(train.rows, self.data["held_out"])
+        return splits | {"train": train.subset(~held), "val": train.subset(held)} if held.any() else splits
 
-        batches = partial(
-            Batches,
-            preprocessing=preprocessing_of(model),
-            seed=recipe.seed,
-            rank=rank,
-            world_size=ranks,
-            workers=None if recipe.workers < 0 else recipe.workers,
+    def _batches(self, split: str, size: int, augmentation: Augmentation | None = None) -> Batches:
+        return Batches(
+            self.splits[split],
+            preprocessing_of(self.learner.model),
+            size,
+            augmentation=augmentation,
+            seed=self.recipe.seed,
+            rank=self.accelerator.process_index,
+            world_size=self.accelerator.num_processes,
+            workers=None if self.recipe.workers < 0 else self.recipe.workers,
             pin_memory=self.accelerator.device.type == "cuda",
         )
-        augmentation = setup.augmentation_of(recipe)
-        self.training = batches(splits["train"], batch_size=recipe.batch_size // ranks, augmentation=augmentation)
-        self.scoring = {
-            name: batches(splits[name], batch_size=evaluation_batch_size(model))
-            for name in ("val", "test")
-            if name in splits
-        }
-        self.display.say(
-            f"{storage.describe(model)['model']}, {sum(p.numel() for p in model.parameters()):,} parameters, "
-            f"T = {model.input.time_steps}, {str(self.learner.dtype).removeprefix('torch.')} on "
-            f"{ranks} × {self.accelerator.device.type}; {model.head.out_features} classes at "
-            f"{preprocessing_of(model).size}²; {', '.join(f'{len(s):,} {name}' for name, s in splits.items())}"
-        )
-        if not self.history and not recipe.init:
-            self.display.say("Starting. A first run compiles the kernels, which are then cached.")
-            self.learner.seed_statistics(next(self.training.epoch(0))[0])
+
+    def write_start(self) -> None:
+        self.folder.write_recipe(self.recipe)
+        if not self.history:
+            keys = RunFolder(self.recipe.init).trained_on() if self.recipe.init else set()
+            if self.data["held_out"]:
+                keys |= set(self.splits["train"].keys()) - set(self.splits["val"].keys())
+            self.folder.write_trained_on(keys)
 
     def _diverged(self) -> InputError:
         done = len(self.history)
@@ -143,7 +150,7 @@ class _Run:
     def _write(self, checkpoint: bool, curves: bool) -> None:
         """The checkpoint goes first, since a resumed run can write all the rest again from it."""
         if checkpoint:
-            run = {"config": storage.describe(self.learner.model), "data": self.fingerprint, "history": self.history}
+            run = {"config": storage.describe(self.learner.model), "data": self.data, "history": self.history}
             self.folder.write_checkpoint(self.recipe, run | self.learner.state_dict())
         storage.save(self.learner.result, self.folder.path)
         self.folder.write_metrics(self.history)
@@ -153,6 +160,7 @@ class _Run:
     def finish(self) -> dict[str, Any]:
         recipe, steps = self.recipe, len(self.training)
         settings = {key: v for key, v in dataclasses.asdict(recipe).items() if not isinstance(v, dict)}
+        self.accelerator.project_configuration.logging_dir = str(self.folder.path)
         self.accelerator.init_trackers("deepspike", settings, {"wandb": {"dir": str(self.folder.path)}})
         followed, *others = self.scoring
         scores, plotted = {}, time.monotonic()
@@ -179,23 +187,36 @@ class _Run:
 
 
 def train(
-    recipe: Recipe, out: str | Path, *, resume: bool = False, overwrite: bool = False, quiet: bool = False
+    recipe: Recipe, out: str | Path | None = None, *, resume: bool = False, overwrite: bool = False, quiet: bool = False
 ) -> dict[str, Any]:
-    """Train by `recipe` into the run folder `out`, and return the last epoch's scores on the held-out split.
+    """Train by `recipe`, and return the last epoch's scores on the held-out split.
 
-    Under `torchrun` every rank calls this, and the first one writes.
+    The run folder is `out`, or else a new one under runs/. Under `torchrun` every rank calls this, and the
+    first one writes.
     """
-    folder = RunFolder(out)
+    folder = RunFolder(RUNS / "new" if out is None else out)
+    cure = "Give another --out, or add --resume to go on with it or --overwrite to replace it."
     if resume and overwrite:
         raise InputError("Give --resume or --overwrite, not both.")
-    if recipe.init and Path(recipe.init).resolve() == folder.path.resolve():
+    if recipe.init and RunFolder(recipe.init).path.resolve() == folder.path.resolve():
         raise InputError(f"Fine-tuning into {out} would replace the model that it starts from. Give another --out.")
-    if not (resume or overwrite):
-        folder.require_free("Give another --out, or add --resume to go on with it or --overwrite to replace it.")
-    with reference(recipe.reference):
-        run = _Run(recipe, folder, resume, quiet)
+    if out is not None and not (resume or overwrite):
+        folder.require_free(cure)
+
+    with reference(recipe.reference), ExitStack() as locks:
+        run = _Run(recipe, folder, resume and out is not None, quiet)
         run.accelerator.wait_for_everyone()  # no rank may still be looking at the folder when it changes
-        if overwrite:
-            from_first_rank(folder.clear)
-        from_first_rank(partial(folder.begin, run.recipe, run.held_out))
+
+        def claim() -> RunFolder:
+            run.folder = RunFolder.new(recipe.name) if out is None else folder
+            # The loader's workers hold the lock of a killed run for a few seconds more.
+            locks.enter_context(run.folder.lock(patience=8 if resume or overwrite else 0))
+            if overwrite:
+                run.folder.clear()
+            elif not resume:
+                run.folder.require_free(cure)
+            run.write_start()
+            return run.folder
+
+        run.folder = from_first_rank(claim)
         return run.finish()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepspike.nn import Norm
 from deepspike.recipes import Recipe
 
 
@@ -59,12 +60,20 @@ class Muon(torch.optim.AdamW):
 
 def make_optimiser(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     """Convolution kernels, other matrices, and the vectors that take no weight decay, as three groups."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # A norm's γ and β are vectors even where they have a row for each step.
+    of_norms = {p for layer in model.modules() if isinstance(layer, Norm) for p in layer.parameters()}
+    kernels, matrices, vectors = [], [], []
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        if parameter.ndim < 2 or parameter in of_norms:
+            vectors.append(parameter)
+        elif parameter.ndim > 2 and parameter.shape[1] > 1:
+            kernels.append(parameter)
+        else:  # a depthwise kernel is a stack of separate filters, with nothing to make orthogonal
+            matrices.append(parameter)
     groups = [
-        # A depthwise kernel is a stack of separate filters, with nothing to make orthogonal.
-        {"params": [p for p in parameters if p.ndim > 2 and p.shape[1] > 1], "decays": True, "muon": True},
-        {"params": [p for p in parameters if p.ndim == 2 or (p.ndim > 2 and p.shape[1] == 1)], "decays": True},
-        {"params": [p for p in parameters if p.ndim < 2], "decays": False},
+        {"params": kernels, "decays": True, "muon": True},
+        {"params": matrices, "decays": True},
+        {"params": vectors, "decays": False},
     ]
     if recipe.optimizer == "lamb":
         from timm.optim import Lamb

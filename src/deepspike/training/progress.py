@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from deepspike.data import Split
+from deepspike.errors import printable, some_of
+from deepspike.models import Classifier
+from deepspike.training.classification import preprocessing_of
 
 
 class Display:
@@ -24,6 +30,16 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None)
+
+    def show_start(self, model: Classifier, dtype: torch.dtype, ranks: int, splits: dict[str, Split]) -> None:
+        name, arguments = model.origin or ("", {})
+        settings = [f"{key}={value}" for key, value in arguments.items() if key in ("neuron", "time_steps", "levels")]
+        size, classes = sum(parameter.numel() for parameter in model.parameters()), splits["train"].classes
+        where = f"{str(dtype).removeprefix('torch.')} on {ranks} × {model.head.weight.device.type}"
+        self.say(f"{name} ({', '.join(settings)}), {size:,} parameters, {where}")
+        counts = ", ".join(f"{len(split):,} {key}" for key, split in splits.items())
+        self.say(f"{counts} images at {preprocessing_of(model).size}², of {printable(some_of(classes))}")
+        self.say("Starting. A first run compiles the kernels, which are then cached.")
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)

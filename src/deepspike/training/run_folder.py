@@ -3,10 +3,13 @@
 import csv
 import dataclasses
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from filelock import FileLock, Timeout
 
 from deepspike import storage
 from deepspike.data import Split
@@ -19,15 +22,16 @@ RECIPE = "recipe.toml"
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.csv"
 CURVES = "curves.png"
-HELD_OUT = "held_out.json"
-_FILES = CHECKPOINT, storage.WEIGHTS, storage.CONFIG, METRICS, CURVES, HELD_OUT, RECIPE
+TRAINED_ON = "trained_on.json"
+RUNS = Path("runs")
+_FILES = CHECKPOINT, storage.WEIGHTS, storage.CONFIG, METRICS, CURVES, TRAINED_ON, RECIPE
 
 History = list[dict[str, float]]
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give a folder.")
 
@@ -46,25 +50,56 @@ class RunFolder:
     def recipe(self) -> Recipe | None:
         return load_recipe(self.path / RECIPE) if (self.path / RECIPE).is_file() else None
 
-    def begin(self, recipe: Recipe, held_out: Split | None) -> None:
-        """Record the settings, with paths that hold from any working directory, and the split that we made."""
+    @classmethod
+    def new(cls, name: str) -> "RunFolder":
+        """Make the first of runs/NAME, runs/NAME-2, ... that does not exist."""
+        RUNS.mkdir(exist_ok=True)
+        number = 1
+        while True:
+            path = RUNS / ((Path(name).name or "run") + (f"-{number}" if number > 1 else ""))
+            try:
+                path.mkdir()
+                return cls(path)
+            except FileExistsError:
+                number += 1
+
+    @classmethod
+    def latest(cls, name: str | None) -> "RunFolder | None":
+        """The run under runs/ that began last, of any recipe or of the one named."""
+        files = sorted(RUNS.glob(f"*/{RECIPE}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
+        return next((cls(file.parent) for file in files if name in (None, load_recipe(file).name)), None)
+
+    def lock(self, patience: float) -> AbstractContextManager:
+        """Keep other runs out until the result is left as a context. The system unlocks if this process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            return FileLock(self.path / ".lock").acquire(patience)
+        except Timeout:
+            raise InputError(f"Another run is writing to {self.path}. Stop it, or give another --out.") from None
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        """Paths are made absolute, so that they hold from any working directory."""
         paths = {key: getattr(recipe, key) for key in ("data", "init")}
         absolute = {key: str(Path(p).expanduser().resolve()) for key, p in paths.items() if p not in ("", "digits")}
-        self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / RECIPE, to_toml(recipe.replace(**absolute)))
-        if held_out is not None:
-            write_text(self.path / HELD_OUT, json.dumps(held_out.keys(), indent=0))
 
-    def unseen_part(self, split: Split) -> Split:
-        """The samples that this run held out, if `split` is what it was cut from; otherwise all of `split`."""
-        if not (self.path / HELD_OUT).is_file():
-            return split
+    def trained_on(self) -> set[str]:
+        """The keys of the training samples, if this run or the one that it began from made its own split."""
+        if not (self.path / TRAINED_ON).is_file():
+            return set()
         try:
-            held = set(json.loads((self.path / HELD_OUT).read_bytes()))
+            return set(json.loads((self.path / TRAINED_ON).read_bytes()))
         except (ValueError, TypeError):
-            raise InputError(f"{self.path / HELD_OUT} is damaged. Restore it, or use --split all.") from None
-        found = [index for index, key in enumerate(split.keys()) if key in held]
-        return split.subset(found) if 2 * len(found) > len(held) else split
+            raise InputError(f"{self.path / TRAINED_ON} is damaged. Restore it, or delete it.") from None
+
+    def write_trained_on(self, keys: set[str]) -> None:
+        if keys:
+            write_text(self.path / TRAINED_ON, json.dumps(sorted(keys), indent=0))
+
+    def has_trained_on(self, split: Split) -> np.ndarray:
+        """A mask over `split`."""
+        keys = self.trained_on()
+        return np.array([key in keys for key in split.keys()]) if keys else np.zeros(len(split), bool)  # noqa: SIM118
 
     def read_checkpoint(self, recipe: Recipe) -> dict[str, Any] | None:
         """The last checkpoint, once it is known that `recipe` can go on from it; None if there is none yet."""

@@ -1,6 +1,7 @@
 """From a recipe to its data splits and its starting model."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from deepspike.data import IMAGENET, Augmentation, Preprocessing, Split, open_da
 from deepspike.errors import InputError
 from deepspike.models import Classifier, create_model, model_defaults
 from deepspike.recipes import Recipe
-from deepspike.training.classification import class_names
+from deepspike.training.classification import class_names, preprocessing_of
+from deepspike.training.run_folder import RunFolder
 
 _DEFAULT_HOLDOUT = 0.1
 _ORDER = "all", "train", "val", "test"
 
 
-def open_splits(recipe: Recipe) -> tuple[dict[str, Split], bool]:
-    """The "train" split and at least one of "val" and "test"; and whether "val" was cut from the first."""
+def open_splits(recipe: Recipe) -> dict[str, Split]:
+    """The data's own splits. Data without any is all "train"."""
     if not recipe.data:
         raise InputError(f"The {recipe.name} recipe needs data: add --data PATH.")
     dataset = open_dataset(recipe.data)
@@ -28,20 +30,47 @@ def open_splits(recipe: Recipe) -> tuple[dict[str, Split], bool]:
         raise InputError(f"{recipe.data} has one class. Give a folder with a sub-folder for each of two or more.")
     if recipe.holdout and "val" in splits:
         raise InputError(f"{recipe.data} has a val split of its own, so drop holdout.")
-    held_out = bool(recipe.holdout) or len(splits) == 1
-    if held_out:
-        splits["train"], splits["val"] = splits["train"].hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed)
-    return splits, held_out
+    return splits
+
+
+def fingerprint(split: Split) -> int:
+    """Changes with the classes, the labels, the order, or any of some 256 images."""
+    sample = split.subset(range(0, len(split), max(1, len(split) // 256)))
+    return zlib.crc32(repr((split.classes, sample.keys())).encode() + split.labels.tobytes())
+
+
+def rows_to_hold_out(recipe: Recipe, splits: dict[str, Split]) -> list[int]:
+    """The rows of "train" to validate on, if any: never those that the `init` model has trained on."""
+    if not recipe.holdout and len(splits) > 1:
+        return []
+    seen = RunFolder(recipe.init).has_trained_on(splits["train"]) if recipe.init else None
+    return splits["train"].hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed, seen)[1].rows.tolist()
 
 
 def augmentation_of(recipe: Recipe) -> Augmentation:
     return Augmentation(**{field.name: getattr(recipe, field.name) for field in dataclasses.fields(Augmentation)})
 
 
-def _fit_preprocessing(recipe: Recipe, train: Split) -> Preprocessing:
+def _fit_preprocessing(recipe: Recipe, train: Split, source: Classifier | None) -> Preprocessing:
     statistics = (IMAGENET.mean, IMAGENET.std) if recipe.pixel_statistics == "imagenet" else (None, None)
-    size = recipe.image_size or None
-    return Preprocessing.fit(train, size, recipe.crop_fraction, recipe.interpolation, *statistics)
+    fitted = Preprocessing.fit(
+        train, recipe.image_size or None, recipe.crop_fraction, recipe.interpolation, *statistics
+    )
+    if source is None:
+        return fitted
+    # A colour model can read grey images, but a grey one would lose the colour.
+    if source.input.channels not in (fitted.channels, 3):
+        raise InputError(
+            f"The model in {recipe.init} takes {source.input.channels} channels, but the images have "
+            f"{fitted.channels}. Start from a model made for such images."
+        )
+    if source.preprocessing is None:
+        repeats = source.input.channels // fitted.channels
+        return dataclasses.replace(
+            fitted, channels=source.input.channels, mean=fitted.mean * repeats, std=fitted.std * repeats
+        )
+    own = preprocessing_of(source)
+    return dataclasses.replace(own, size=recipe.image_size or own.size)
 
 
 def _copy_weights(source: Classifier, model: Classifier) -> None:
@@ -69,16 +98,7 @@ def starting_model(recipe: Recipe, train: Split) -> Classifier:
     if source is not None and source.origin is not None:
         name, arguments = source.origin
     model_defaults(name)  # a wrong name should not wait for the images to be measured
-    if source is not None and source.preprocessing is not None:
-        preprocessing = Preprocessing.from_dict(source.preprocessing)
-        preprocessing = dataclasses.replace(preprocessing, size=recipe.image_size or preprocessing.size)
-    else:
-        preprocessing = _fit_preprocessing(recipe, train)
-    if source is not None and source.input.channels != preprocessing.channels:
-        raise InputError(
-            f"The model in {recipe.init} takes {source.input.channels} channels, but the images have "
-            f"{preprocessing.channels}. Start from a model made for such images."
-        )
+    preprocessing = _fit_preprocessing(recipe, train, source)
     sizes: dict[str, Any] = {"num_classes": len(train.classes), "in_channels": preprocessing.channels}
     if recipe.time_steps:
         sizes["time_steps"] = recipe.time_steps

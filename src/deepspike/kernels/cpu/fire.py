@@ -220,7 +220,7 @@ def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: i
 
                 if leak_sums.size:
                     by_leak = (d.rest - potential) + (current if d.decay_input else splat(0))
-                    store(leak_sums, j, LANES, load(leak_sums, j, LANES) + g * by_leak)
+                    store(leak_sums, j, count, load(leak_sums, j, LANES) + g * by_leak)
                 if d.decay_input:
                     g = g * d.leak
                 if t < len(grad_currents):
