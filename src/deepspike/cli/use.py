@@ -35,7 +35,7 @@ def evaluate(
     network = ds.load(model).to(best_device())
     preprocessing = classification.preprocessing_of(network)
     splits = ds.data.open_dataset(data).splits
-    name = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
+    name: str = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
     if name not in splits and not (name == "all" and len(splits) == 1):
         raise InputError(f"{data} has no {name} split. Give --split one of: {', '.join(splits)}.")
     chosen = splits[name] if name in splits else next(iter(splits.values()))

@@ -45,7 +45,8 @@ def read_checkpoint(source: str | Path | Mapping[str, Any] | Checkpoint) -> Chec
         return source
     name = "The state dict" if isinstance(source, Mapping) else str(source)
     content = source if isinstance(source, Mapping) else read_weights_only(Path(source))
-    weights, options = content, {}
+    weights = content
+    options: dict[str, Any] = {}
     if isinstance(content, Mapping):
         weights = next((content[key] for key in ("model", "net", "state_dict") if key in content), content)
         options = getattr(content.get("args"), "__dict__", {})

@@ -96,7 +96,8 @@ def _branch(name: str, branch: Any, at: str, transformer: bool) -> Iterator[tupl
 
 
 def authors_keys(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
-    places, scales = [(model.head, "head"), (model.distillation_head, "head_kd")], {}
+    places = [(model.head, "head"), (model.distillation_head, "head_kd")]
+    scales: dict[Any, str] = {}
     for index, (stage, entry) in enumerate(zip(model.body, _ENTRIES, strict=False)):
         places += [(stage.entry.synapse, f"{entry}.encode_conv"), (stage.entry.norm, f"{entry}.encode_bn")]
         for b, block in enumerate(stage.blocks):

@@ -230,8 +230,8 @@ def make_neuron(choice: NeuronChoice) -> Neuron:
         raise InputError("Each layer needs a neuron of its own: pass a function, as in neuron=lambda: LIF().")
     if callable(choice):
         return choice()
-    options = dict(choice) if isinstance(choice, dict) else {"kind": choice}
-    kind = options.pop("kind", None)
+    options: dict[str, Any] = dict(choice) if isinstance(choice, dict) else {"kind": choice}
+    kind = options.pop("kind", "")
     require_known(kind, NEURONS, "neuron kind")
     try:
         return NEURONS[kind](**options)

@@ -20,8 +20,8 @@ def steady_current(neuron: nn.Module | None) -> float:
 
 def make_norm(choice: NormChoice, channels: int, time_steps: int, neuron: nn.Module | None) -> Norm:
     """`neuron` is the one that this norm alone feeds. Without one, a norm on the potential moves to the input."""
-    options = dict(choice) if isinstance(choice, dict) else {"kind": choice}
-    kind = options.pop("kind", None)
+    options: dict[str, Any] = dict(choice) if isinstance(choice, dict) else {"kind": choice}
+    kind = options.pop("kind", "")
     require_known(kind, ("bn", "tdbn", "bntt", "tebn", "mpbn", "tsbn"), "norm")
     if neuron is None and kind == "tsbn":
         options["placement"] = "input"

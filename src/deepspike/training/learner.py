@@ -75,8 +75,8 @@ class Learner:
         if self.average is not None:
             # The decay ramps up, or a short run's average would be mostly its random start.
             decay = min(self.recipe.ema, number / (number + 9))
-            tensors = (list(model.state_dict().values()) for model in (self.average, self.model))
-            torch._foreach_lerp_(*tensors, 1 - decay)
+            average, latest = (list(model.state_dict().values()) for model in (self.average, self.model))
+            torch._foreach_lerp_(average, latest, 1 - decay)
         return scores
 
     def share_statistics(self) -> None:

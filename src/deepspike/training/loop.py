@@ -68,10 +68,13 @@ class _Run:
             self.learner.load_state_dict(checkpoint)
         self.training = self._batches("train", recipe.batch_size // ranks, setup.augmentation_of(recipe))
         size = evaluation_batch_size(self.learner.model)
-        self.scoring = {name: self._batches(name, size) for name in ("val", "test") if name in self.splits}
+        self.scoring: dict[str, Batches] = {
+            name: self._batches(name, size) for name in ("val", "test") if name in self.splits
+        }
         self.display.show_start(self.learner.model, self.learner.dtype, ranks, self.splits)
         for batches in self.scoring.values():
             batches.check_files()
+        self._seed(0)
         self.learner.warm_up(*next(self.training.epoch(0)), is_new=checkpoint is None and not recipe.init)
 
     def _open_splits(self, checkpoint: dict[str, Any] | None) -> dict[str, Split]:
@@ -123,11 +126,14 @@ class _Run:
             "Go on with --resume and a lower --lr, or --clip-grad."
         )
 
+    def _seed(self, epoch: int) -> None:
+        """An epoch's randomness follows from its number, so a checkpoint needs no generator's state."""
+        entropy = np.random.SeedSequence([self.recipe.seed, epoch, self.accelerator.process_index])
+        set_seed(int(entropy.generate_state(1)[0]))
+
     def _train_epoch(self, epoch: int) -> dict[str, float]:
         recipe, steps, ranks = self.recipe, len(self.training), self.accelerator.num_processes
-        # An epoch's randomness follows from its number, so a checkpoint needs no generator's state.
-        entropy = np.random.SeedSequence([recipe.seed, epoch, self.accelerator.process_index])
-        set_seed(int(entropy.generate_state(1)[0]))
+        self._seed(epoch)
         totals = torch.zeros(2, device=self.accelerator.device)
         for done, (images, labels) in enumerate(self.training.epoch(epoch), 1):
             number = epoch * steps + done - 1

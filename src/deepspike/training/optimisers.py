@@ -10,6 +10,12 @@ from deepspike.nn import Norm
 from deepspike.recipes import Recipe
 
 
+def _quintic_factor(gram: Tensor) -> Tensor:
+    factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal().add_(3.4445)
+    return factor
+
+
 def orthogonalise(matrix: Tensor) -> Tensor:
     """`matrix` with its singular values moved to about 1, by five quintic Newton-Schulz steps.
 
@@ -19,13 +25,11 @@ def orthogonalise(matrix: Tensor) -> Tensor:
         return orthogonalise(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-12)
     gram = matrix @ matrix.T
-    total = None
-    for step in range(5):
-        factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        factor.diagonal().add_(3.4445)
-        total = factor if total is None else factor @ total
-        if step < 4:
-            gram = factor @ gram @ factor
+    total = factor = _quintic_factor(gram)
+    for _ in range(4):
+        gram = factor @ gram @ factor
+        factor = _quintic_factor(gram)
+        total = factor @ total
     return total @ matrix
 
 

@@ -14,13 +14,15 @@ from deepspike.kernels.cpu.simd import LANES
 # A kernel is a `threaded` loop over parts that calls a `serial` function. Keeping the work out of the
 # parallel loop itself halves the time that Numba takes to compile it.
 threaded = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy")
-serial = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# Without _nrt=False, each call would count references to its arrays, atomically, inside the hottest loops.
-inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False)
+_CALLEE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+serial = numba.njit(**_CALLEE)
+# With its runtime on, Numba would count references to each array argument, atomically, inside the hottest loops.
+inlined = numba.njit(**_CALLEE | {"forceinline": True, "_nrt": False})
 
 _SPAN = 1024
 _SPANS_PER_PART = 64
 _MIN_PARTS = 16
+_MAX_THREADS: int = vars(numba.config)["NUMBA_NUM_THREADS"]
 
 # Numba's fallback thread pool aborts the process when two threads enter it.
 _launching = threading.Lock()
@@ -35,7 +37,7 @@ def launch(kernel: Any, *args: Any) -> None:
     """Call `kernel` on PyTorch's number of threads, with tensors as arrays that share their memory."""
     threads = torch.get_num_threads()
     with _launching:
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        numba.set_num_threads(min(threads, _MAX_THREADS))
         # Starting Numba's pool resets the OpenMP thread count that it shares with PyTorch.
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+# Callers leave out an intrinsic's first argument, which type checkers cannot know.
+intrinsic: Callable[[Any], Any] = extending.intrinsic
 
 LANES = 16
 FLOATS = ir.VectorType(ir.FloatType(), LANES)

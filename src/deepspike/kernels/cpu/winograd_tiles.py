@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 from numpy.polynomial.polynomial import polyfromroots
 
 from deepspike.kernels.cpu.launch import serial
-from deepspike.kernels.cpu.simd import FLOATS, LANES, address, call_llvm, load, splat, store
+from deepspike.kernels.cpu.simd import FLOATS, LANES, address, call_llvm, intrinsic, load, splat, store
 
 Array = np.ndarray
 
