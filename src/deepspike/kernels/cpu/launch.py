@@ -15,9 +15,10 @@ from deepspike.kernels.cpu.simd import LANES
 # parallel loop itself halves the time that Numba takes to compile it.
 threaded = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy")
 _CALLEE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-serial = numba.njit(**_CALLEE)
+serial: Any = numba.njit(**_CALLEE)
 # With its runtime on, Numba would count references to each array argument, atomically, inside the hottest loops.
-inlined = numba.njit(**_CALLEE | {"forceinline": True, "_nrt": False})
+_INLINED: dict[str, Any] = _CALLEE | {"forceinline": True, "_nrt": False}
+inlined: Any = numba.njit(**_INLINED)
 
 _SPAN = 1024
 _SPANS_PER_PART = 64
