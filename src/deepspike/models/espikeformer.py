@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_count, require_known
 from deepspike.models.classifier import Classifier, mean_over_space
-from deepspike.models.stream import Branch, Branches, Projections
+from deepspike.models.stream import Branch, Branches, Projections, start_quickly
 from deepspike.nn import SFA, AttentionProduct, BatchNorm, Conv2d, Unit
 from deepspike.nn.neurons import NeuronChoice, make_neuron
 
@@ -179,6 +179,7 @@ def base(
     drop_path: float = 0.0,
     distillation_head: bool = False,
     stem: str = "imagenet",
+    quick_start: bool = False,
 ) -> Classifier:
     """The models up to 19M. `levels`, `divide` and `carry` are the SFA neurons'."""
     parts = _Parts(neuron, levels, "even", divide, carry)
@@ -200,6 +201,8 @@ def base(
     for head in model.heads():
         nn.init.normal_(head.weight, std=0.02)
         nn.init.zeros_(head.bias)
+    if quick_start:
+        start_quickly(model, [stage.entry for stage in stages])
     return model
 
 
@@ -243,9 +246,11 @@ def large(
     return model
 
 
+_laptop = partial(base, num_classes=10, stem="cifar", quick_start=True)
+
 MODELS: dict[str, Callable[..., Classifier]] = {
-    "espikeformer_tiny": partial(base, widths=(16, 32, 64), depths=(0, 1, 1, 1), num_classes=10, stem="cifar"),
-    "espikeformer_small": partial(base, widths=(32, 64, 128), depths=(0, 1, 1, 2), num_classes=10, stem="cifar"),
+    "espikeformer_tiny": partial(_laptop, widths=(16, 32, 64), depths=(0, 1, 1, 1)),
+    "espikeformer_small": partial(_laptop, widths=(64, 96, 128), depths=(0, 0, 1, 1)),
     "espikeformer_5m": partial(base, widths=(32, 64, 128, 192)),
     "espikeformer_10m": partial(base, widths=(48, 96, 192, 240)),
     "espikeformer_19m": partial(base, widths=(64, 128, 256, 360)),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError, require_count, require_known
 from deepspike.models.classifier import Classifier
-from deepspike.models.stream import Branch, Branches, Projections
+from deepspike.models.stream import Branch, Branches, Projections, start_quickly
 from deepspike.nn import LIF, TSBN, AttentionProduct, ChannelGate, Conv2d, MaxPool2d, RepConv, Unit
 from deepspike.nn.norm_choice import NormChoice, make_norm
 
@@ -95,6 +95,7 @@ def rtformer(
     norm: NormChoice = "tsbn",
     core: str = "shared",
     attention: str = "sdsa",
+    quick_start: bool = False,
 ) -> Classifier:
     """`pools` says which of the four stages halve the image. Each branch of a "per_step" `core` has a TSBN."""
     require_known(core, ("shared", "per_step"), "core")
@@ -117,13 +118,15 @@ def rtformer(
             layers.append(MaxPool2d(3, 2, 1))
     position = Branches(position=parts.branch(parts.core(width), width, width))
     body = Body(nn.Sequential(*layers), _lif(), [position, *(parts.block(width) for _ in range(depth))])
+    if quick_start:
+        start_quickly(body, [layer for layer in layers if isinstance(layer, Unit) and layer.neuron is None])
     return Classifier(body, width, num_classes, in_channels, time_steps)
 
 
 _cifar = partial(rtformer, pools=(0, 0, 1, 1), num_classes=10)
 
 MODELS: dict[str, Callable[..., Classifier]] = {
-    "rtformer_small": partial(rtformer, depth=1, width=256, pools=(1, 0, 1, 1), num_classes=10, time_steps=2),
+    "rtformer_small": partial(_cifar, depth=1, width=256, pools=(1, 0, 1, 1), time_steps=2, quick_start=True),
     "rtformer_2_256": partial(rtformer, depth=2, width=256, num_classes=10, in_channels=2, time_steps=16),
     "rtformer_2_512": partial(_cifar, depth=2, width=512),
     "rtformer_4_384": partial(_cifar, depth=4, width=384),

@@ -1,8 +1,10 @@
 """The pieces that both Transformers are made of: branches around a real-valued residual stream."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
-from deepspike.nn import Block, Unit
+from deepspike.nn import Block, Norm, Unit
 
 
 class Branch(nn.Module):
@@ -39,3 +41,14 @@ class Projections(nn.Module):
 
     def forward(self, spikes: Tensor) -> Tensor:
         return self.neuron(self.product(self.query(spikes), self.key(spikes), self.value(spikes)))
+
+
+def start_quickly(model: nn.Module, entries: Iterable[Unit]) -> None:
+    """Our initialisation for short runs: a strong stream from its `entries`, which the branches hardly disturb."""
+    for entry in entries:
+        nn.init.constant_(entry.norm.get_parameter("weight"), 2.0)
+    for layer in model.modules():
+        if isinstance(layer, Branch):
+            nn.init.constant_(layer.last.norm.get_parameter("weight"), 0.1)
+        elif isinstance(layer, Norm) and layer.on_potential and layer.bias is not None:
+            nn.init.constant_(layer.bias, 0.6)  # a third of the neurons fire, not a sixth
