@@ -76,4 +76,5 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(ranks, tmp_path)
     assert json.loads(resumed.stdout) == unbroken | {"out": str(out)}
     assert resumed.stderr.count("epoch 4/4") == 1
     assert "epoch 1/4" not in resumed.stderr
+    assert "strides" not in resumed.stderr
     torch.testing.assert_close(ds.load(out).state_dict(), ds.load(tmp_path / "unbroken").state_dict(), rtol=0, atol=0)

@@ -74,10 +74,13 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *kept = ctx.saved_tensors
         x = ctx.rebuild(*kept, ctx.dtype).flatten(0, 1).movedim(-1, 1)
-        weight = weight.to(grad.dtype).to(ctx.dtype)
+        cast = weight.to(grad.dtype).to(ctx.dtype)
         grad = grad.to(ctx.dtype, memory_format=torch.channels_last)
-        with torch.autocast(x.device.type, enabled=False):
-            return *ctx.method.backward(x, weight, grad, *ctx.needs_input_grad[:2]), None, None, None
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_x, grad_weight = ctx.method.backward(x, cast, grad, *ctx.needs_input_grad[:2])
+        if grad_weight is not None and grad_weight.stride() != weight.stride():
+            grad_weight = torch.empty_like(weight).copy_(grad_weight)  # or DDP warns of the mismatch
+        return grad_x, grad_weight, None, None, None
 
 
 def convolve(x: Tensor, weight: Tensor, library: Library, training: bool) -> Tensor:

@@ -37,7 +37,7 @@ class Conv2d(nn.Conv2d):
         padding = kernel_size // 2 * dilation if padding is None else padding
         require_count(padding, "padding", least=0)
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
-        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
+        self.weight.data = self.weight.data.to(memory_format=torch.channels_last)
 
     def without_bias(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
         """The convolution alone, by this layer's weight or another of its shape."""

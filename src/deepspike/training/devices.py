@@ -1,5 +1,6 @@
 """Where a run computes: its device, its precision, and its place among the ranks."""
 
+import gc
 from typing import Any
 
 import torch
@@ -50,4 +51,7 @@ def from_first_rank(function: Any) -> Any:
 def leave_ranks() -> None:
     """Close the process group, if `torchrun` had one opened."""
     if distributed.is_initialized():
+        # A group that DDP still holds would keep its threads running into Python's shutdown, which can abort.
+        distributed.barrier()
+        gc.collect()
         distributed.destroy_process_group()
