@@ -83,7 +83,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.function = function
         ctx.layout = [(note.rebuild, len(note.tensors), x.dtype) for note, x in zip(notes, inputs, strict=True)]
         ctx.save_for_backward(*(tensor for note in notes for tensor in note.tensors))
-        return function(*inputs)
+        return function(*inputs).detach()  # as a view, it could not be changed in place
 
     @staticmethod
     @once_differentiable

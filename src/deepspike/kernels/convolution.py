@@ -67,7 +67,8 @@ class _Convolution(torch.autograd.Function):
         # The weight is cast again in backward, which costs less than holding a second copy of it.
         ctx.save_for_backward(weight, *spikes.tensors)
         with torch.autocast(x.device.type, enabled=False):
-            return ctx.method.forward(x.to(ctx.dtype), weight.to(x.dtype).to(ctx.dtype)).to(x.dtype)
+            out = ctx.method.forward(x.to(ctx.dtype), weight.to(x.dtype).to(ctx.dtype))
+        return out.to(x.dtype).detach()  # as a view, it could not be changed in place
 
     @staticmethod
     @once_differentiable

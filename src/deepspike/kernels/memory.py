@@ -1,32 +1,57 @@
 """Allocation that avoids page faults, which on a CPU can cost more than the kernels."""
 
 import ctypes
+import math
 import mmap
 import platform
 import sys
+import weakref
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_MAX_IDLE_BYTES = 512 << 20
+_idle: list[mmap.mmap] = []  # oldest first
 
-if sys.platform == "linux":
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def _release(block: mmap.mmap) -> None:
+    _idle.append(block)
+    while sum(map(len, _idle)) > _MAX_IDLE_BYTES:
+        del _idle[:1]
+
+
+def _block(size: int) -> mmap.mmap:
+    # There is no lock, since the garbage collector may call _release in the middle of this.
+    for block in _idle[::-1]:
+        if len(block) == size:
+            with suppress(ValueError):  # another thread took it
+                _idle.remove(block)
+                return block
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Could not allocate {size:,} bytes.") from error
+    with suppress(OSError):  # the system has no huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous, uninitialised tensor on the device of `like`.
 
-    Faulting a large CPU tensor in by 4 KiB pages takes several times as long as a kernel takes to fill it,
-    so we ask Linux for huge pages, as NumPy does.
+    Faulting a large CPU tensor in takes longer than a kernel takes to fill it. So on Linux those live in huge
+    pages, and up to 512 MiB of freed ones wait for the next tensor of their size.
     """
-    out = like.new_empty(shape, dtype=dtype)
-    if sys.platform == "linux" and type(out) is Tensor and out.is_cpu and out.nbytes >= 2 * _HUGE_PAGE:
-        start = out.data_ptr()
-        skipped = -start % mmap.PAGESIZE
-        _madvise(start + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
-    return out
+    dtype = dtype or like.dtype
+    size = math.prod(shape) * dtype.itemsize
+    if sys.platform != "linux" or type(like) is not Tensor or not like.is_cpu or size < 2 * _HUGE_PAGE:
+        return like.new_empty(shape, dtype=dtype)
+    block = _block(math.ceil(size / _HUGE_PAGE) * _HUGE_PAGE)
+    lease = memoryview(block)[:size]
+    weakref.finalize(lease, _release, block).atexit = False
+    return like.new_empty(0, dtype=dtype).set_(torch.frombuffer(lease, dtype=dtype).untyped_storage(), 0, shape)
 
 
 def keep_freed_memory() -> None:

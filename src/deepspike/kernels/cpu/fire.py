@@ -1,7 +1,7 @@
 """Norm, neuron and join on the CPU. A span runs through all its steps while its potentials stay in cache.
 
-The switches in `Dynamics` are tested at run time. They never change within a call, so they cost little
-beside the memory traffic, and one compilation per dtype serves every neuron.
+The switches in `Dynamics` are tested at run time. So one compilation per dtype serves every neuron. It holds
+a second copy of the loops, in which the commonest layer's switches are constants.
 """
 
 import math
@@ -24,7 +24,7 @@ from deepspike.kernels.cpu.launch import (
     sum_parts,
     threaded,
 )
-from deepspike.kernels.cpu.simd import LANES, absolute, floor, load, round_even, splat, store, where
+from deepspike.kernels.cpu.simd import LANES, absolute, floor, load, prefetch, round_even, splat, store, where
 from deepspike.kernels.dynamics import Dynamics
 
 Vector = Any
@@ -40,16 +40,16 @@ def _affine(value: Vector, table: Array, t: int, j: int) -> Vector:
 
 
 @inlined
-def _input(x: Array, t: int, at: int) -> Vector:
+def _input(x: Array, t: int, at: int, count: int) -> Vector:
     steps, size = x.shape
-    return load(x, min(t, steps - 1) * size + at, size - at)
+    return load(x, min(t, steps - 1) * size + at, count)
 
 
 @inlined
 def _current(value: Vector, table: Array, shortcut: Array, d: Dynamics, t: int, at: int, j: int) -> Vector:
     if table.size and not d.norm_potential:
         value = _affine(value, table, t, j)
-    return value + _input(shortcut, t, at) if d.join == k.CURRENT else value
+    return value + _input(shortcut, t, at, shortcut.shape[1] - at) if d.join == k.CURRENT else value
 
 
 @inlined
@@ -124,19 +124,30 @@ def _back_through_table(g: Vector, value: Vector, table: Array, sums: Array, t: 
     return g * load(table, scale, LANES)
 
 
-@serial
-def _forward_part(layer: tuple, outputs: tuple, span: int, part: int, parts: int) -> None:
+@inlined
+def _commonest(d: Dynamics) -> Dynamics:
+    """`d` with the switches of the commonest layer: binary, ATan, a hard and detached reset, and no join."""
+    return Dynamics(k.SPIKE, d.leak, d.decay_input, d.threshold, d.rest, 0, 1, k.ATAN, d.alpha, 1, 1, k.NO_JOIN, 0)
+
+
+@inlined
+def _forward_loops(layer: tuple, outputs: tuple, held: Array, share: tuple, common: bool) -> None:
     x, table, shortcut, d = layer
     out, counts, currents = outputs
+    span, part, parts = share
     steps, size = out.shape
-    held = aligned_floats(span)
+    d = _commonest(d) if common else d
     for start in starts_of_part(part, parts, size, span):
         for t in range(steps):
             for j in range(0, min(span, size - start), LANES):
                 at = start + j
-                index, count = t * size + at, size - at
-                current = _current(_input(x, t, at), table, shortcut, d, t, at, j)
-                if currents.size:
+                index, count = t * size + at, LANES if common else size - at
+                # The hardware does not foresee the jump from one step's span to the next's.
+                ahead = index + size if t + 1 < steps else at + span
+                prefetch(x, ahead)
+                prefetch(out, ahead)
+                current = _current(_input(x, t, at, count), table, shortcut, d, t, at, j)
+                if not common and currents.size:
                     store(currents, index, count, current)
                 charged = _charge(load(held, j, LANES) if t else splat(d.rest), current, d)
                 value = _fire(_trigger(charged, table, d, t, j), d)
@@ -149,8 +160,17 @@ def _forward_part(layer: tuple, outputs: tuple, span: int, part: int, parts: int
                 elif d.join >= k.AND:
                     value = (value if d.join == k.AND else 1 - value) * load(shortcut, index, count)
                 store(out, index, count, value)
-                if counts.size:
+                if not common and counts.size:
                     store(counts, index, count, value * d.divisor)
+
+
+@serial
+def _forward_part(layer: tuple, outputs: tuple, share: tuple, common: bool) -> None:
+    held = aligned_floats(share[0])
+    if common:
+        _forward_loops(layer, outputs, held, share, np.bool_(True))
+    else:
+        _forward_loops(layer, outputs, held, share, np.bool_(False))
 
 
 @threaded
@@ -164,25 +184,29 @@ def _forward(
     currents: Array,
     span: int,
     parts: int,
+    common: bool,
 ) -> None:
     for part in prange(parts):
-        _forward_part((x, table, shortcut, d), (out, counts, currents), span, np.intp(part), parts)
+        _forward_part((x, table, shortcut, d), (out, counts, currents), (span, np.intp(part), parts), common)
 
 
-@serial
-def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: int, part: int, parts: int) -> None:
+@inlined
+def _backward_loops(layer: tuple, given: tuple, grads: tuple, held: Array, share: tuple, common: bool) -> None:
+    """`held` takes the potential before each step; then ∂/∂potential, and a still input's gradient so far."""
     x, table, shortcut, d = layer
     grad, grad_currents, pull = given
     grad_x, grad_shortcut, table_sums, leak_sums = grads
     size = x.shape[1]
-    # The potential before each step; then ∂/∂potential, and a still input's gradient so far.
-    held = aligned_floats((steps + 2) * span)
+    steps, span, part, parts = share
+    d = _commonest(d) if common else d
     carried, total = steps * span, (steps + 1) * span
     for start in starts_of_part(part, parts, size, span):
         length = min(span, size - start)
         for t in range(steps - 1):
             for j in range(0, length, LANES):
-                current = _current(_input(x, t, start + j), table, shortcut, d, t, start + j, j)
+                prefetch(x, (t + 1) * size + start + j)
+                value = _input(x, t, start + j, LANES if common else size - start - j)
+                current = _current(value, table, shortcut, d, t, start + j, j)
                 charged = _charge(load(held, t * span + j, LANES) if t else splat(d.rest), current, d)
                 fired = _fire(_trigger(charged, table, d, t, j), d)
                 store(held, (t + 1) * span + j, LANES, _reset(charged, fired, d))
@@ -191,15 +215,18 @@ def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: i
             carries = t + 1 < steps and d.firing != k.PASS
             for j in range(0, length, LANES):
                 at = start + j
-                index, count = t * size + at, size - at
-                value = _input(x, t, at)
+                index, count = t * size + at, LANES if common else size - at
+                ahead = index - size if t else (steps - 1) * size + at + span
+                prefetch(grad, ahead)
+                prefetch(grad_x, ahead)
+                value = _input(x, t, at, count)
                 potential = load(held, t * span + j, LANES) if t else splat(d.rest)
                 current = _current(value, table, shortcut, d, t, at, j)
                 charged = _charge(potential, current, d)
                 trigger = _trigger(charged, table, d, t, j)
                 fired = _fire(trigger, d)
 
-                g = load(grad, index, count) if grad.size else splat(0)
+                g = load(grad, index, count) if common or grad.size else splat(0)
                 if d.join >= k.AND:
                     spikes, other = fired / d.divisor, load(shortcut, index, count)
                     store(grad_shortcut, index, count, g * (spikes if d.join == k.AND else 1 - spikes))
@@ -208,22 +235,22 @@ def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: i
                 later = load(held, carried + j, LANES)
                 if carries and not d.detach_reset:
                     g = g - later * (splat(d.threshold) if d.soft_reset else charged - d.rest)
-                if grad.size or not d.detach_reset:
+                if common or grad.size or not d.detach_reset:
                     g = g * _slope(trigger, d)
                     if d.norm_potential:
                         g = _back_through_table(g, charged, table, table_sums, t, j)
-                if pull.size:
+                if not common and pull.size:
                     g = g + _affine(charged, pull, t, j)
                 if carries:
                     g = g + (later if d.soft_reset else later * (1 - fired))
                 store(held, carried + j, LANES, g * (1 - d.leak))
 
-                if leak_sums.size:
+                if not common and leak_sums.size:
                     by_leak = (d.rest - potential) + (current if d.decay_input else splat(0))
                     store(leak_sums, j, count, load(leak_sums, j, LANES) + g * by_leak)
                 if d.decay_input:
                     g = g * d.leak
-                if t < len(grad_currents):
+                if not common and t < len(grad_currents):
                     g = g + load(grad_currents, index, count)
                 if d.join == k.CURRENT:
                     store(grad_shortcut, index, count, g)
@@ -235,6 +262,15 @@ def _backward_part(layer: tuple, given: tuple, grads: tuple, steps: int, span: i
                     store(held, total + j, LANES, g)
                 if t < len(x):
                     store(grad_x, index, count, g)
+
+
+@serial
+def _backward_part(layer: tuple, given: tuple, grads: tuple, share: tuple, common: bool) -> None:
+    held = aligned_floats((share[0] + 2) * share[1])
+    if common:
+        _backward_loops(layer, given, grads, held, share, np.bool_(True))
+    else:
+        _backward_loops(layer, given, grads, held, share, np.bool_(False))
 
 
 @threaded
@@ -252,11 +288,13 @@ def _backward(
     leak_sums: Array,
     steps: int,
     span: int,
+    common: bool,
 ) -> None:
     parts = len(table_sums)
     for part in prange(parts):
         grads = grad_x, grad_shortcut, table_sums[part], leak_sums[part]
-        _backward_part((x, table, shortcut, d), (grad, grad_currents, pull), grads, steps, span, np.intp(part), parts)
+        share = steps, span, np.intp(part), parts
+        _backward_part((x, table, shortcut, d), (grad, grad_currents, pull), grads, share, common)
 
 
 @threaded
@@ -269,7 +307,9 @@ def _recharge(x: Array, table: Array, d: Dynamics, charged: Array, out: Array, s
                 if table.size:
                     before = load(charged, start + j, size - start - j)
                     potential = _reset(before, _fire(_affine(before, table, 0, j), d), d)
-                store(out, start + j, size - start - j, _charge(potential, _input(x, 0, start + j), d))
+                store(
+                    out, start + j, size - start - j, _charge(potential, _input(x, 0, start + j, size - start - j), d)
+                )
 
 
 def _steps(x: Tensor | None, like: Tensor) -> Tensor:
@@ -290,6 +330,15 @@ def _layer(
     return (_steps(x, x), _table(table, span), _steps(shortcut, x), dynamics), span, parts
 
 
+def _is_common(x: Tensor, dynamics: Dynamics, *unused: Tensor | None) -> bool:
+    whole_vectors = x.numel() // len(x) % LANES == 0
+    return (
+        whole_vectors
+        and dynamics == _commonest.py_func(dynamics)
+        and not any(t is not None and t.numel() for t in unused)
+    )
+
+
 def fire_forward(
     x: Tensor,
     table: Tensor | None,
@@ -301,7 +350,8 @@ def fire_forward(
     currents: Tensor,
 ) -> None:
     layer, span, parts = _layer(x, table, leak, shortcut, dynamics)
-    launch(_forward, *layer, _steps(out, x), counts.view(-1), currents.view(-1), span, parts)
+    common = _is_common(x, dynamics, counts, currents)
+    launch(_forward, *layer, _steps(out, x), counts.view(-1), currents.view(-1), span, parts, common)
 
 
 def fire_backward(
@@ -320,7 +370,9 @@ def fire_backward(
     table_sums = grad_table.new_zeros((parts, *layer[1].shape))
     leak_sums = grad_table.new_zeros((parts, 0 if leak is None else span))
     inputs = _steps(grad, x), _steps(grad_currents, x), _table(pull, span)
-    launch(_backward, *layer, *inputs, grad_x.view(-1), grad_shortcut.view(-1), table_sums, leak_sums, steps, span)
+    common = grad is not None and _is_common(x, dynamics, leak, grad_currents, pull)
+    outputs = grad_x.view(-1), grad_shortcut.view(-1), table_sums, leak_sums
+    launch(_backward, *layer, *inputs, *outputs, steps, span, common)
     if table is not None:
         grad_table.copy_(sum_parts(table_sums, x.shape[-1]))
     if leak is not None:

@@ -152,3 +152,18 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 def store(_: Any, array: Any, index: Any, count: Any, value: Any) -> Any:
     """Write up to `count` lanes of `value` at flat `index`, rounding to the array's type."""
     return types.void(array, types.intp, types.intp, _vector), _access
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch the cache line at flat `index`, which need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word, bytes_at = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [bytes_at, word, word, word])
+        pointer = builder.bitcast(address(context, builder, signature.args[0], *values), bytes_at)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
