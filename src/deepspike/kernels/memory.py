@@ -51,7 +51,7 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
     block = _block(math.ceil(size / _HUGE_PAGE) * _HUGE_PAGE)
     lease = memoryview(block)[:size]
     weakref.finalize(lease, _release, block).atexit = False
-    return like.new_empty(0, dtype=dtype).set_(torch.frombuffer(lease, dtype=dtype).untyped_storage(), 0, shape)
+    return like.new_empty(0, dtype=dtype).set_(torch.frombuffer(lease, dtype=dtype).untyped_storage()).resize_(shape)
 
 
 def keep_freed_memory() -> None:
