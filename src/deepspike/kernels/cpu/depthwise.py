@@ -40,7 +40,7 @@ def _correlate_part(x: Array, other: Array, out: Array, summed: bool, part: int,
     for task in range(images * vectors * part // parts, images * vectors * (part + 1) // parts):
         image, c = task // vectors, task % vectors * LANES
         _stage(x, image, c, padded, pitch, margin)
-        _stage(other, image if summed else 0, c, factors, wide, margin * 0)
+        _stage(other, image if summed else 0, c, factors, wide, np.intp(0))
         for row in range(rows):
             for column in range(0, columns, _ABREAST):
                 s0 = s1 = s2 = s3 = splat(0)
