@@ -1,4 +1,4 @@
-"""Convolution that keeps its input spikes as bytes, and takes the fastest method for the layer and device."""
+"""Convolution that keeps its input spikes in compact form, and takes the fastest method for the layer and device."""
 
 from functools import cache
 from typing import Any, NamedTuple

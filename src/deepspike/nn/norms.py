@@ -15,24 +15,13 @@ from deepspike.errors import InputError, require_count, require_known
 from deepspike.kernels import backend, fused, reference
 from deepspike.kernels.dynamics import Dynamics
 from deepspike.kernels.fused import Moments
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _SumOverRanks.forward(ctx, grad)
+from deepspike.nn.ranks import sum_over_ranks
 
 
 def _over_ranks(mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The moments and count of all ranks' values together, in one exchange. Batches may be unequal."""
     wide = mean.double()  # the variance below is a difference of large squares
-    sums = _SumOverRanks.apply(count * torch.stack([torch.ones_like(wide), wide, variance + wide * wide]))
+    sums = sum_over_ranks(count * torch.stack([torch.ones_like(wide), wide, variance + wide * wide]))
     joint_mean, joint_square = sums[1:] / sums[0]
     joint_variance = (joint_square - joint_mean * joint_mean).clamp_min(0)
     return joint_mean.to(mean.dtype), joint_variance.to(mean.dtype), sums[0].detach()

@@ -12,8 +12,8 @@ from torch.nn import functional
 from deepspike.data import Preprocessing
 from deepspike.errors import InputError
 from deepspike.models import Classifier
+from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import Recipe
-from deepspike.training.devices import sum_over_ranks
 
 
 def tet_loss(

@@ -4,7 +4,7 @@ import gc
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from deepspike.errors import InputError
 from deepspike.kernels.convolution import cpu_gains_from_bfloat16
@@ -23,13 +23,6 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and cpu_gains_from_bfloat16() else torch.float32
-
-
-def sum_over_ranks(values: Tensor) -> Tensor:
-    total = values.clone()
-    if distributed.is_initialized():
-        distributed.all_reduce(total)
-    return total
 
 
 def from_first_rank(function: Any) -> Any:

@@ -19,10 +19,11 @@ from deepspike.data import Augmentation, Batches, Split
 from deepspike.data.folders import FileStore
 from deepspike.errors import InputError
 from deepspike.kernels.backend import reference
+from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import Recipe
 from deepspike.training import setup
 from deepspike.training.classification import evaluate, evaluation_batch_size, preprocessing_of
-from deepspike.training.devices import best_device, from_first_rank, sum_over_ranks
+from deepspike.training.devices import best_device, from_first_rank
 from deepspike.training.learner import Learner
 from deepspike.training.optimisers import learning_rate
 from deepspike.training.progress import Display
