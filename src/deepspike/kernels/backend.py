@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 _DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 _NUMBA = "deepspike.kernels.cpu"
 _PACKAGES = {"cpu": _NUMBA, "cuda": "deepspike.kernels.gpu"}
+_package = cache(importlib.import_module)
 
 # PyTorch's Windows builds come without Triton.
 if importlib.util.find_spec("triton") is None:
@@ -52,4 +54,4 @@ def on_numba(x: Tensor) -> bool:
 
 def kernels_for(x: Tensor) -> Any:
     """The kernel package of `x`'s device, imported on first use because Numba and Triton load slowly."""
-    return importlib.import_module(_PACKAGES[x.device.type])
+    return _package(_PACKAGES[x.device.type])

@@ -39,16 +39,13 @@ def as_it_is(x: Tensor) -> Compact:
 
 
 def as_bytes(counts: Tensor, divisor: int, most: int, gates: bool = False) -> Compact:
-    """With `gates`, which only the CPU's kernels write, some counts have OPEN added."""
+    """With `gates`, some counts have OPEN added."""
 
     def rebuild(counts: Tensor, dtype: torch.dtype) -> Tensor:
         values = empty(counts, counts.shape, dtype)
-        if not backend.on_numba(counts) or dtype not in (torch.float32, torch.bfloat16):
-            values.copy_(counts % OPEN if gates else counts)
-            return values if divisor == 1 else values.div_(divisor)
-        from deepspike.kernels.cpu.counts import expand
-
-        expand(counts, OPEN if gates else 256, divisor, values)
+        if not backend.serves(values):
+            return values.copy_(counts % OPEN if gates else counts).div_(divisor)
+        backend.kernels_for(values).expand(counts, OPEN if gates else 256, divisor, values)
         return values
 
     return Compact((counts,), rebuild, divisor, most)

@@ -1,7 +1,8 @@
 """Norm, neuron and residual join as one differentiable step, on the device's kernels.
 
-Backward keeps the layer's input and recomputes the potentials from it. The norm's own arithmetic, on one
-number per channel, stays in PyTorch: kernels give it moments, and take its scale and shift.
+Backward keeps the layer's input and recomputes the potentials from it. The built-in norms train through
+`kernels.training`. For any other, and under `torch.compile`, the norm's own arithmetic stays in PyTorch:
+kernels give it moments, and take its scale and shift.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deepspike.errors import InputError
-from deepspike.kernels import backend, compact, ops
+from deepspike.kernels import compact, ops, training
 from deepspike.kernels.compact import Compact
 from deepspike.kernels.dynamics import (
     ADD,
@@ -225,7 +226,7 @@ def fire(
     leak = None if leak is None else leak.float().reshape(())
 
     sequence = x if len(x) == steps else x.expand(steps, *x.shape[1:])
-    statistics = norm.statistics(sequence) if norm is not None and backend.on_numba(x) else None
+    statistics = norm.statistics(sequence) if norm is not None and not torch.compiler.is_compiling() else None
     table = None
     if norm is not None and statistics is None:
         rows, table = _with_table(sequence, rows, leak, dynamics, norm)
@@ -234,7 +235,7 @@ def fire(
     most = _largest_count(dynamics, noted) if channel == 2 and compact.wanted() else None
     # A byte then stands in for a real shortcut, or for an input that no norm needs.
     spares = rows.requires_grad if norm is None else statistics is not None and shortcut is not None
-    gates = spares and most is not None and backend.on_numba(x) and _forgets(dynamics, steps)
+    gates = spares and most is not None and _forgets(dynamics, steps)
     kept = None
     if shortcut is not None:
         shortcut = shortcut.to(x.dtype)
@@ -245,8 +246,6 @@ def fire(
     replays = rows.requires_grad and not gates and (shortcut is None or (kept is not None and noted is None))
     want_counts = most is not None and not replays
     if statistics is not None or gates:
-        from deepspike.kernels.cpu import training
-
         plan = training.Plan(dynamics, steps, statistics, kept, want_counts, gates, want_currents)
         parameters = (None,) * 4 if statistics is None else statistics[:4]
         out, counts, currents, table = training.Fire.apply(plan, rows, leak, shortcut, *parameters)

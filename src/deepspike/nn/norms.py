@@ -150,7 +150,9 @@ class Norm(Affine):
         fits = x.ndim > 2 and x.shape[2] == self.channels and x.shape[0] <= (self.time_steps or x.shape[0])
         if not fits or x.numel() < 2 * x.shape[0] * self.channels:
             return None  # `scale_and_shift` names the mistake, if it is one
-        if any(t is not None and (t.dtype != torch.float32 or not t.is_cpu or not t.is_contiguous()) for t in tensors):
+        if not all(
+            t is None or (t.dtype == torch.float32 and t.device == x.device and t.is_contiguous()) for t in tensors
+        ):
             return None
         return Statistics(*tensors, self.window, float(self.eps), float(self.momentum))
 

@@ -1,15 +1,24 @@
 """The arithmetic of `nn.Norm` in training, forward and backward, on its few numbers per channel.
 
 In PyTorch it is some hundred operations per layer, which cost more than a small layer's kernels.
-`moments` is [2, groups, C]. Row r of a table pools the last `window` groups up to r, or the only one there is.
 γ and β are [1 or T, C]; an absent parameter is an empty array.
 """
 
-import numpy as np
+from collections.abc import Sequence
 
-from deepspike.kernels.cpu.launch import inlined, small
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepspike.kernels.cpu.fire import recharge
+from deepspike.kernels.cpu.launch import as_array, inlined, small
+from deepspike.kernels.cpu.moments import measure
+from deepspike.kernels.dynamics import Dynamics, Statistics
+from deepspike.kernels.memory import empty
 
 Array = np.ndarray
+
+_ABSENT = np.empty((0, 0), np.float32)
 
 
 @inlined
@@ -29,7 +38,7 @@ def _pooled(moments: Array, members: range, c: int) -> tuple[float, float]:
 
 
 @small
-def fill(table: Array, first: int, end: int, moments: Array, parameters: tuple, window: int, eps: float) -> None:
+def _fill(table: Array, first: int, end: int, moments: Array, parameters: tuple, window: int, eps: float) -> None:
     """Write rows `first` to `end` of the scale and shift [2, rows, C]."""
     weight, bias, layer_scale = parameters
     for row in range(first, end):
@@ -43,7 +52,7 @@ def fill(table: Array, first: int, end: int, moments: Array, parameters: tuple, 
 
 
 @small
-def track(running: tuple, rows: int, moments: Array, offset: Array, window: int, count: int, momentum: float) -> None:
+def _track(running: tuple, rows: int, moments: Array, offset: Array, window: int, count: int, momentum: float) -> None:
     """Move the running mean and variance [1 or T, C] on. A step has `count` values, which lack `offset` [1, C]."""
     means, variances = running
     shared = rows if len(means) == 1 else 1
@@ -58,12 +67,14 @@ def track(running: tuple, rows: int, moments: Array, offset: Array, window: int,
 
 
 @small
-def differentiate(
+def _differentiate(
     by_table: Array, moments: Array, parameters: tuple, window: int, eps: float, count: int, grads: tuple, pull: Array
 ) -> None:
-    """Add to the parameters' `grads`, and to `pull`: each of a group's `count` values v gets v·pull[0] + pull[1]."""
     weight, bias, layer_scale = parameters
-    by_weight, by_bias, by_layer_scale = grads
+    by_weight, by_bias, by_layer_scale, _ = grads
+    for total in grads:
+        total[:] = 0
+    pull[:] = 0
     for row in range(by_table.shape[1]):
         own, members = min(row, len(weight) - 1), _members(moments, row, window)
         for c in range(by_table.shape[2]):
@@ -81,3 +92,36 @@ def differentiate(
             for group in members:
                 pull[0, group, c] += slope
                 pull[1, group, c] -= share * by_shift + slope * mean
+
+
+def _arrays(tensors: Sequence[Tensor | None]) -> tuple[Array, ...]:
+    return tuple([_ABSENT if x is None else as_array(x).reshape(-1, x.shape[-1]) for x in tensors])
+
+
+def normalise(
+    x: Tensor, leak: Tensor | None, dynamics: Dynamics, norm: Statistics, count: int, moments: Tensor, table: Tensor
+) -> None:
+    """Fill `moments` and `table`, and move the running statistics on. A step has `count` values in each channel."""
+    arrays, measured, rows, window = _arrays(norm[:6]), moments.numpy(), table.shape[1], norm.window or 1
+    settings = measured, arrays[:3], window, norm.eps
+    if dynamics.norm_potential:
+        charged = empty(x, x.shape[1:], torch.float32)
+        for t in range(rows):
+            step, last = x[min(t, x.shape[0] - 1), None], table[:, t - 1 : t] if t else None
+            measured[:, t : t + 1] = recharge(step, last, leak, dynamics, charged, charged)
+            _fill(table.numpy(), t, t + 1, *settings)
+    else:
+        measure(x, moments)
+        _fill(table.numpy(), 0, rows, *settings)
+    _track(arrays[4:], rows, measured, arrays[3], window, count, norm.momentum)
+
+
+def differentiate(
+    by_table: Tensor, moments: Tensor, norm: Statistics, count: int, grads: Sequence[Tensor | None], pull: Tensor
+) -> None:
+    """Fill the `grads` of the norm's first four fields, and `pull`.
+
+    Each of a group's `count` values v gets v·pull[0] + pull[1]. The offset gets 0, since the mean takes it away.
+    """
+    settings = moments.numpy(), _arrays(norm[:3]), norm.window or 1, norm.eps
+    _differentiate(by_table.numpy(), *settings, count, _arrays(grads), pull.numpy())

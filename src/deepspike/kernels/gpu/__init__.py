@@ -1,7 +1,19 @@
 """Triton kernels for float32, bfloat16 and float16, on CUDA and ROCm. `kernels.ops` describes their arguments."""
 
-from deepspike.kernels.gpu.fire import fire_backward, fire_forward, recharge
+from deepspike.kernels.gpu.fire import expand, fire_backward, fire_forward, recharge
 from deepspike.kernels.gpu.moments import add_affine, measure
 from deepspike.kernels.gpu.pooling import pool_backward, pool_forward
+from deepspike.kernels.gpu.tables import differentiate, normalise
 
-__all__ = ["add_affine", "fire_backward", "fire_forward", "measure", "pool_backward", "pool_forward", "recharge"]
+__all__ = [
+    "add_affine",
+    "differentiate",
+    "expand",
+    "fire_backward",
+    "fire_forward",
+    "measure",
+    "normalise",
+    "pool_backward",
+    "pool_forward",
+    "recharge",
+]

@@ -1,6 +1,7 @@
 """Norm, neuron and join on the GPU. A tile runs through all its steps with its potentials in registers."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from deepspike.kernels import dynamics as k
 from deepspike.kernels.dynamics import Dynamics
-from deepspike.kernels.gpu.launch import FLAT, Tiling, add_to_row, launch, read, table_row, tile_offsets, write
+from deepspike.kernels.gpu.launch import FLAT, Tiling, add_to_row, launch, read, set_row, table_row, tile_offsets, write
+from deepspike.kernels.gpu.moments import add_deviation, leave_part, no_sums
 
 PASS, SPIKE, COUNT_EVEN, COUNT_UP = map(tl.constexpr, (k.PASS, k.SPIKE, k.COUNT_EVEN, k.COUNT_UP))
 ATAN, SIGMOID, RECTANGULAR = map(tl.constexpr, (k.ATAN, k.SIGMOID, k.RECTANGULAR))
 CURRENT, ADD, AND, IAND = map(tl.constexpr, (k.CURRENT, k.ADD, k.AND, k.IAND))
+OPEN = tl.constexpr(k.OPEN)
 HALF_PI = tl.constexpr(math.pi / 2)
 # Floats this large have no fraction, so adding and subtracting it rounds to even.
 NO_FRACTION = tl.constexpr(float(2**23))
@@ -22,7 +25,7 @@ _STEP_COUNTS = ["steps", "x_steps", "table_rows", "current_steps"]
 
 
 @triton.jit
-def _affine(value, table, t, rows, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr):
+def _affine(value, table, t, rows, CHANNELS, COLUMNS: tl.constexpr):
     row = tl.minimum(t, rows - 1)
     return value * table_row(table, row, CHANNELS, COLUMNS) + table_row(table, rows + row, CHANNELS, COLUMNS)
 
@@ -73,7 +76,9 @@ def _reset(charged, fired, D: tl.constexpr):
 
 @triton.jit
 def _divide(fired, D: tl.constexpr):
-    if D.divisor != 1:
+    if D.divisor & (D.divisor - 1) == 0:  # the reciprocal is exact
+        fired *= 1.0 / D.divisor
+    else:
         fired = tl.div_rn(fired, tl.full(fired.shape, D.divisor, tl.float32))
     return fired
 
@@ -103,14 +108,14 @@ def _times_slope(g, trigger, D: tl.constexpr):
 @triton.jit
 def _step(
     potential, x, table, shortcut, rate, t, x_steps, table_rows, size, offsets, mask,
-    D: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr,
+    D: tl.constexpr, CHANNELS, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Step `t` up to firing: the input, the current, H, what the firing rule sees, and what it gives."""
     value = read(x, tl.minimum(t, x_steps - 1), size, offsets, mask)
     current = value
     if table is not None and not D.norm_potential:
         current = _affine(value, table, t, table_rows, CHANNELS, COLUMNS)
-    if D.join == CURRENT:
+    if D.join == CURRENT and shortcut is not None:
         current += read(shortcut, t, size, offsets, mask)
     charged = _charge(potential, current, rate, D)
     trigger = charged
@@ -122,7 +127,7 @@ def _step(
 @triton.jit(do_not_specialize=_STEP_COUNTS[:3])
 def _forward(
     x, table, leak, shortcut, out, counts, currents, size, steps, x_steps, table_rows,
-    D: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    D: tl.constexpr, GATES: tl.constexpr, CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     offsets, mask = tile_offsets(tl.program_id(0), size, CHANNELS, ROWS, COLUMNS)
     rate = _leak(leak, D)
@@ -141,19 +146,23 @@ def _forward(
             value = (1 - value) * read(shortcut, t, size, offsets, mask)
         write(out, t, size, offsets, mask, value)
         if counts is not None:
-            write(counts, t, size, offsets, mask, value * D.divisor)
+            whole = value * D.divisor
+            if GATES:
+                whole += _times_slope(1.0 * OPEN, charged, D)
+            write(counts, t, size, offsets, mask, whole)
         if currents is not None:
             write(currents, t, size, offsets, mask, current)
 
 
 @triton.jit(do_not_specialize=[*_STEP_COUNTS, "tiles"])
 def _backward(
-    x, table, leak, shortcut, grad, grad_currents, pull, grad_x, grad_shortcut, table_sums, leak_sums, held,
+    x, table, leak, shortcut, grad, grad_currents, pull, gates, grad_x, grad_shortcut, table_sums, leak_sums, held,
     size, tiles, steps, x_steps, table_rows, current_steps,
-    D: tl.constexpr, PER_STEP: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    D: tl.constexpr, PER_STEP: tl.constexpr, CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """`held` [programs, steps, ROWS, COLUMNS] takes the potential before each step. A program uses its slice
     again for every tile, so that it stays in cache."""
+    RECURS: tl.constexpr = D.firing != PASS and gates is None
     program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     slot = (program * steps * ROWS + tl.arange(0, ROWS)[:, None]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first_sum = tl.program_id(0) * 2 * table_rows
@@ -163,9 +172,9 @@ def _backward(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         offsets, mask = tile_offsets(tile, size, CHANNELS, ROWS, COLUMNS)
         potential = zero + D.rest
-        if D.firing != PASS:
+        if RECURS:
             for early in range(steps - 1):
-                write(held, early, ROWS * COLUMNS, slot, mask, potential)
+                write(held, early, ROWS * COLUMNS, slot, mask & (early > 0), potential)
                 outcome = _step(
                     potential, x, table, shortcut, rate, early, x_steps, table_rows, size, offsets, mask,
                     D, CHANNELS, COLUMNS,
@@ -176,9 +185,9 @@ def _backward(
         later, total = zero, zero
         for back in range(steps):
             t = steps - 1 - back
-            if D.firing != PASS:
+            if RECURS:
                 if back > 0:
-                    potential = read(held, t, ROWS * COLUMNS, slot, mask)
+                    potential = tl.where(t > 0, read(held, t, ROWS * COLUMNS, slot, mask & (t > 0)), D.rest)
             value, current, charged, trigger, fired = _step(
                 potential, x, table, shortcut, rate, t, x_steps, table_rows, size, offsets, mask, D, CHANNELS, COLUMNS
             )
@@ -197,14 +206,17 @@ def _backward(
                     g -= later * D.threshold
                 else:
                     g -= later * (charged - D.rest)
-            g = _times_slope(g, trigger, D)
+            if gates is None:
+                g = _times_slope(g, trigger, D)
+            else:
+                g *= (read(gates, t, size, offsets, mask) >= OPEN).to(tl.float32)
 
             grad_normed, normed = g, charged
             if D.norm_potential:
                 g *= table_row(table, tl.minimum(t, table_rows - 1), CHANNELS, COLUMNS)
             if pull is not None:
                 g += tl.where(mask, _affine(charged, pull, t, steps, CHANNELS, COLUMNS), 0.0)
-            if D.firing != PASS:
+            if RECURS:
                 if D.soft_reset:
                     g += later
                 else:
@@ -225,8 +237,9 @@ def _backward(
                     grad_normed, normed = g, value
                     g *= table_row(table, tl.minimum(t, table_rows - 1), CHANNELS, COLUMNS)
                 if PER_STEP:
-                    add_to_row(table_sums, first_sum + t, grad_normed * normed, CHANNELS, COLUMNS)
-                    add_to_row(table_sums, first_sum + table_rows + t, grad_normed, CHANNELS, COLUMNS)
+                    if table_sums is not None:
+                        add_to_row(table_sums, first_sum + t, grad_normed * normed, CHANNELS, COLUMNS)
+                        add_to_row(table_sums, first_sum + table_rows + t, grad_normed, CHANNELS, COLUMNS)
                 else:
                     by_scale += grad_normed * normed
                     by_shift += grad_normed
@@ -235,31 +248,46 @@ def _backward(
             if t < x_steps:
                 write(grad_x, t, size, offsets, mask, total)
                 total = zero
-        tl.debug_barrier()
+        if RECURS:
+            tl.debug_barrier()
 
-    if table is not None and not PER_STEP:
-        add_to_row(table_sums, first_sum, by_scale, CHANNELS, COLUMNS)
-        add_to_row(table_sums, first_sum + 1, by_shift, CHANNELS, COLUMNS)
+    if table_sums is not None and not PER_STEP:
+        set_row(table_sums, first_sum, by_scale, CHANNELS, COLUMNS)
+        set_row(table_sums, first_sum + 1, by_shift, CHANNELS, COLUMNS)
     if leak is not None:
         tl.store(leak_sums + program, tl.sum(by_leak))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles", "step", "row", "table_rows"])
 def _recharge(
-    x, table, leak, charged, out, size,
-    D: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, table, leak, charged, out, parts, size, tiles, step, row, table_rows,
+    D: tl.constexpr, CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    rate, sums = _leak(leak, D), no_sums(ROWS, COLUMNS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        offsets, mask = tile_offsets(tile, size, CHANNELS, ROWS, COLUMNS)
+        potential = tl.full((ROWS, COLUMNS), D.rest, tl.float32)
+        if table is not None:
+            before = read(charged, 0, size, offsets, mask)
+            potential = _reset(before, _fire(_affine(before, table, row, table_rows, CHANNELS, COLUMNS), D), D)
+        after = _charge(potential, read(x, step, size, offsets, mask), rate, D)
+        write(out, 0, size, offsets, mask, after)
+        sums = add_deviation(sums, after, mask, tile == tl.program_id(0))
+    leave_part(parts, sums, CHANNELS, COLUMNS)
+
+
+@triton.jit
+def _expand(
+    counts, out, size, MODULUS: tl.constexpr, D: tl.constexpr, CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     offsets, mask = tile_offsets(tl.program_id(0), size, CHANNELS, ROWS, COLUMNS)
-    potential = tl.full((ROWS, COLUMNS), D.rest, tl.float32)
-    if table is not None:
-        before = read(charged, 0, size, offsets, mask)
-        potential = _reset(before, _fire(_affine(before, table, 0, 1, CHANNELS, COLUMNS), D), D)
-    write(out, 0, size, offsets, mask, _charge(potential, read(x, 0, size, offsets, mask), _leak(leak, D), D))
+    value = read(counts, 0, size, offsets, mask)
+    write(out, 0, size, offsets, mask, _divide(tl.where(value >= MODULUS, value - MODULUS, value), D))
 
 
 def _layout(x: Tensor, table: Tensor | None) -> tuple[Tiling, int, int]:
     """The tiling, the elements in a step, and the rows of the table."""
-    size = x.numel() // len(x)
+    size = x.numel() // x.shape[0]
     return (Tiling.of(FLAT), size, 0) if table is None else (Tiling.of(x.shape[-1]), size, table.shape[1])
 
 
@@ -270,12 +298,13 @@ def fire_forward(
     shortcut: Tensor | None,
     dynamics: Dynamics,
     out: Tensor,
-    counts: Tensor,
-    currents: Tensor,
+    counts: Tensor | None,
+    currents: Tensor | None,
+    gates: bool = False,
 ) -> None:
     tiling, size, rows = _layout(x, table)
     tensors = x, table, leak, shortcut, out, counts, currents
-    launch(_forward, tiling.grid(size), tiling, *tensors, size, len(out), len(x), rows, D=dynamics)
+    launch(_forward, tiling.grid(size), tiling, *tensors, size, out.shape[0], x.shape[0], rows, D=dynamics, GATES=gates)
 
 
 def fire_backward(
@@ -286,25 +315,46 @@ def fire_backward(
     dynamics: Dynamics,
     steps: int,
     given: tuple[Tensor | None, Tensor | None, Tensor | None],
-    grads: tuple[Tensor, Tensor, Tensor, Tensor],
+    grads: tuple[Tensor, Any, Any, Tensor | None],
+    gates: Tensor | None = None,
 ) -> None:
     grad_x, grad_table, grad_leak, grad_shortcut = grads
     tiling, size, rows = _layout(x, table)
     grid = tiling.resident_grid(size, x.device)
-    table_sums = grad_table.new_zeros((grid[0], *grad_table.shape))
-    leak_sums = grad_table.new_empty(0 if leak is None else grid)
-    held = x.new_empty((*grid, steps, tiling.ROWS, tiling.COLUMNS), dtype=torch.float32)
-    tensors = x, table, leak, shortcut, *given, grad_x, grad_shortcut, table_sums, leak_sums, held
-    counts = size, tiling.grid(size)[0], steps, len(x), rows, 0 if given[1] is None else len(given[1])
-    launch(_backward, grid, tiling, *tensors, *counts, D=dynamics, PER_STEP=rows > 1)
-    if table is not None:
-        torch.sum(table_sums, 0, out=grad_table)
+    table_sums = leak_sums = None
+    if table is not None and grad_table is not None:
+        table_sums = (table.new_zeros if rows > 1 else table.new_empty)((grid[0], *table.shape))
     if leak is not None:
+        leak_sums = leak.new_empty(grid)
+    held = x.new_empty((*grid, steps, tiling.ROWS, tiling.COLUMNS), dtype=torch.float32)
+    tensors = x, table, leak, shortcut, *given, gates, grad_x, grad_shortcut, table_sums, leak_sums, held
+    counts = size, tiling.grid(size)[0], steps, x.shape[0], rows, 0 if given[1] is None else len(given[1])
+    launch(_backward, grid, tiling, *tensors, *counts, D=dynamics, PER_STEP=rows > 1)
+    if table_sums is not None:
+        torch.sum(table_sums, 0, out=grad_table)
+    if leak_sums is not None:
         torch.sum(leak_sums, (0, 1), out=grad_leak)
 
 
 def recharge(
-    x: Tensor, table: Tensor | None, leak: Tensor | None, dynamics: Dynamics, charged: Tensor | None, out: Tensor
-) -> None:
-    tiling, size, _ = _layout(x, table)
-    launch(_recharge, tiling.grid(size), tiling, x, table, leak, charged, out, size, D=dynamics)
+    x: Tensor,
+    table: Tensor | None,
+    leak: Tensor | None,
+    dynamics: Dynamics,
+    charged: Tensor | None,
+    out: Tensor,
+    step: int = 0,
+    row: int = 0,
+) -> Tensor:
+    """Reads one `step` of x and `row` of the table. Gives the parts of the moments of `out`, which may be `charged`."""
+    tiling, size = Tiling.of(x.shape[-1]), out.numel()
+    grid = tiling.resident_grid(size, x.device)
+    parts = out.new_empty((1, grid[0], 3, tiling.CHANNELS))
+    counts = size, tiling.grid(size)[0], step, row, 0 if table is None else table.shape[1]
+    launch(_recharge, grid, tiling, x, table, leak, charged, out, parts, *counts, D=dynamics._replace(join=k.NO_JOIN))
+    return parts
+
+
+def expand(counts: Tensor, modulus: int, divisor: int, out: Tensor) -> None:
+    tiling, size = Tiling.of(FLAT), out.numel()
+    launch(_expand, tiling.grid(size), tiling, counts, out, size, MODULUS=modulus, D=Dynamics(divisor=divisor))

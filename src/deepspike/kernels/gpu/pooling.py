@@ -18,7 +18,7 @@ def _pixels(height, width, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _at(image, y, x, height, width, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr):
+def _at(image, y, x, height, width, CHANNELS, COLUMNS: tl.constexpr):
     """The offsets of those pixels' channels, and which pixels are inside the image."""
     offsets = ((image * height + y) * width + x) * CHANNELS + columns_of_program(COLUMNS)[None, :]
     return offsets, (y >= 0) & (y < height) & (x >= 0) & (x < width)
@@ -28,7 +28,7 @@ def _at(image, y, x, height, width, CHANNELS: tl.constexpr, COLUMNS: tl.constexp
 def _forward(
     x, out, winners, counts, size, height, width, rows, columns,
     SIDE: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DIVISOR: tl.constexpr,
-    CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     offsets, mask = tile_offsets(tl.program_id(0), size, CHANNELS, ROWS, COLUMNS)
     image, row, column = _pixels(rows, columns, ROWS)
@@ -51,7 +51,7 @@ def _forward(
 def _backward(
     grad, winners, grad_x, size, height, width, rows, columns,
     SIDE: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, REACH: tl.constexpr,
-    CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHANNELS, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Each input pixel gathers from the REACH × REACH windows that may cover it, so nothing is atomic."""
     offsets, mask = tile_offsets(tl.program_id(0), size, CHANNELS, ROWS, COLUMNS)

@@ -1,24 +1,20 @@
 """A training norm, its neuron and their join as a single node of the autograd graph.
 
 It gives what `kernels.fused` builds from three nodes and the norm's own PyTorch code, in a fraction of the calls.
+Each back end has the arithmetic of `nn.Norm` for it, as `normalise` and `differentiate`. There, `moments` is
+[2, groups, C], and row r of a table pools the last `window` groups up to r, or the only one there is.
 """
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from deepspike.kernels.backend import kernels_for
 from deepspike.kernels.compact import Compact
-from deepspike.kernels.cpu import tables
-from deepspike.kernels.cpu.fire import fire_backward, fire_forward, recharge
-from deepspike.kernels.cpu.launch import as_array
-from deepspike.kernels.cpu.moments import add_affine, measure
 from deepspike.kernels.dynamics import CURRENT, NO_JOIN, Dynamics, Statistics
 from deepspike.kernels.memory import empty
-
-_ABSENT = np.empty((0, 0), np.float32)
 
 
 class Plan(NamedTuple):
@@ -33,31 +29,15 @@ class Plan(NamedTuple):
     want_currents: bool
 
 
-def _arrays(*tensors: Tensor | None) -> tuple[np.ndarray, ...]:
-    return tuple([_ABSENT if x is None else as_array(x).reshape(-1, x.shape[-1]) for x in tensors])
-
-
 def _normalise(x: Tensor, leak: Tensor | None, norm: Statistics, plan: Plan) -> tuple[Tensor, Tensor]:
     """The moments [2, groups, C] and the table [2, rows, C]. It also moves the running statistics on."""
-    steps, channels, window = plan.steps, x.shape[-1], norm.window or 1
+    steps, channels = plan.steps, x.shape[-1]
     rows = steps if norm.window or norm.weight.ndim == 2 else 1
     groups = steps if plan.dynamics.norm_potential else x.shape[0] if norm.window else 1
     moments, table = (x.new_empty((2, n, channels), dtype=torch.float32) for n in (groups, rows))
-    measured = moments.numpy()
-    settings = measured, _arrays(norm.weight, norm.bias, norm.layer_scale), window, norm.eps
-    if plan.dynamics.norm_potential:
-        charged = empty(x, x.shape[1:], torch.float32)
-        for t in range(steps):
-            step, last = x[min(t, x.shape[0] - 1), None], table[:, t - 1 : t] if t else None
-            measured[:, t : t + 1] = recharge(step, last, leak, plan.dynamics, charged, charged)
-            tables.fill(table.numpy(), t, t + 1, *settings)
-    else:
-        measure(x, moments)
-        tables.fill(table.numpy(), 0, rows, *settings)
-    running = norm.running_mean, norm.running_var
     count = x.numel() // (x.shape[0] * channels) * (1 if norm.window else steps)
-    tables.track(_arrays(*running), rows, measured, _arrays(norm.offset)[0], window, count, norm.momentum)
-    torch.autograd.graph.increment_version(running)
+    kernels_for(x).normalise(x, leak, plan.dynamics, norm, count, moments, table)
+    torch.autograd.graph.increment_version((norm.running_mean, norm.running_var))
     return moments, table
 
 
@@ -73,7 +53,7 @@ class Fire(torch.autograd.Function):
         shape = (plan.steps, *x.shape[1:])
         out, currents = empty(x, shape), empty(x, shape) if plan.want_currents else None
         counts = empty(x, shape, torch.uint8) if plan.want_counts else None
-        fire_forward(x, table, leak, shortcut, plan.dynamics, out, counts, currents, plan.gates)
+        kernels_for(x).fire_forward(x, table, leak, shortcut, plan.dynamics, out, counts, currents, plan.gates)
         ctx.plan, ctx.rebuild = plan._replace(kept=None), plan.kept and plan.kept.rebuild
         own = None if plan.norm is None else x, table, moments, leak, counts if plan.gates else None
         ctx.save_for_backward(*own, *parameters, *(plan.kept.tensors if plan.kept else ()))
@@ -96,22 +76,23 @@ class Fire(torch.autograd.Function):
         grad_x, grad_shortcut = empty(x, x.shape), empty(x, (plan.steps, *x.shape[1:])) if joins else None
         by_table, by_leak = (None if tensor is None else torch.empty_like(tensor) for tensor in (table, leak))
         unjoined, grads = dynamics._replace(join=NO_JOIN), (grad_x, by_table, by_leak, grad_shortcut)
-        given = grad, grad_currents, None
-        fire_backward(x, table, leak, shortcut, dynamics if joins else unjoined, plan.steps, given, grads, gates)
+        kernels, given = kernels_for(x), (grad, grad_currents, None)
+        kernels.fire_backward(
+            x, table, leak, shortcut, dynamics if joins else unjoined, plan.steps, given, grads, gates
+        )
 
-        # The offset's gradient stays 0, since the norm takes the mean away.
-        by_parameters = [None if parameter is None else torch.zeros_like(parameter) for parameter in parameters]
+        by_parameters = [None if parameter is None else torch.empty_like(parameter) for parameter in parameters]
         if plan.norm is not None:
-            pull = torch.zeros_like(moments)
+            pull = torch.empty_like(moments)
             count = x.numel() // (x.shape[-1] * (x.shape[0] if plan.norm.window else 1))
-            settings = moments.numpy(), _arrays(*parameters[:3]), plan.norm.window or 1, plan.norm.eps
-            tables.differentiate(by_table.numpy(), *settings, count, _arrays(*by_parameters[:3]), pull.numpy())  # type: ignore[union-attr]
+            norm = Statistics(*parameters, *plan.norm[4:])
+            kernels.differentiate(by_table, moments, norm, count, by_parameters, pull)
             if dynamics.norm_potential:
                 more: Any = None if leak is None else torch.empty_like(leak)
                 grads = grad_x, None, more, None
-                fire_backward(x, table, leak, None, unjoined, plan.steps, (None, grad_x, pull), grads)
+                kernels.fire_backward(x, table, leak, None, unjoined, plan.steps, (None, grad_x, pull), grads)
                 by_leak = None if by_leak is None else by_leak + more
             else:
-                add_affine(x, pull, grad_x, grad_x)
+                kernels.add_affine(x, pull, grad_x, grad_x)
         by_shortcut = grad_shortcut if joins else None if dynamics.join == NO_JOIN else grad
         return None, grad_x, by_leak, by_shortcut, *by_parameters
