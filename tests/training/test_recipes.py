@@ -1,4 +1,5 @@
 import dataclasses
+import copy
 import math
 
 import pytest
@@ -71,7 +72,7 @@ def test_warm_up_linear_and_step_schedules_by_hand():
 def test_orthogonalising_keeps_the_singular_vectors(shape):
     matrix = torch.randn(shape)
     u, _, vt = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ orthogonalise(matrix) @ vt.T
+    core = u.T @ orthogonalise(matrix[None])[0] @ vt.T
     torch.testing.assert_close(core, core.diag().diag(), rtol=0, atol=1e-3)
     assert (core.diag() - 1).abs().max() < 0.35
 
@@ -87,3 +88,15 @@ def test_every_optimiser_moves_every_parameter_downhill(name):
     optimiser.step()
     for parameter, start, grad in zip(model.parameters(), before, grads, strict=True):
         assert -math.inf < ((parameter - start) * grad).sum() < 0
+
+
+def test_muon_moves_kernels_of_one_shape_as_it_would_each_alone():
+    together = torch.nn.Sequential(*(ds.nn.Conv2d(4, 6, 3) for _ in range(3)))
+    alone = copy.deepcopy(together)
+    for index, (one, other) in enumerate(zip(together.parameters(), alone.parameters(), strict=True)):
+        one.grad = other.grad = torch.randn_like(one) * 10**index
+    for model in together, *alone:
+        optimiser = make_optimiser(model, Recipe())
+        set_rates(optimiser, 0.1, 0.5)
+        optimiser.step()
+    torch.testing.assert_close(together.state_dict(), alone.state_dict(), rtol=0, atol=1e-5)

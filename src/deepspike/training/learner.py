@@ -16,6 +16,7 @@ from deepspike.nn.norms import norm_momentum
 from deepspike.recipes import Recipe
 from deepspike.training.devices import compute_dtype
 from deepspike.training.optimisers import make_optimiser, set_rates
+from deepspike.training.replay import Replayed
 from deepspike.training.tasks import Task, make_task
 from deepspike.training.tasks.base import Batch
 
@@ -80,6 +81,20 @@ class Learner:
             loss, _ = self._loss(self._parallel, self._passes(inputs, targets)[0])
         loss.backward()
         self.optimiser.zero_grad()
+        if self._can_replay():
+            del loss  # its graph ties the weights' gradients to this stream
+            self._forward = Replayed(self._parallel, self.dtype)
+            self._loss(self._forward, self._passes(inputs, targets)[0])
+
+    def _can_replay(self) -> bool:
+        """Whether every step launches the same kernels, and there is room to keep their memory through scoring."""
+        recipe = self.recipe
+        if not recipe.cuda_graph or self.device.type != "cuda" or self.task.name not in ("classification", "events"):
+            return False
+        if recipe.compile or recipe.checkpoint_activations or recipe.energy_penalty or recipe.accumulate > 1:
+            return False
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return not distributed.is_initialized() and 2 * torch.cuda.max_memory_allocated(self.device) < free
 
     def step(self, inputs: Any, targets: Any, rate: float, number: int) -> dict[str, Tensor]:
         """Optimiser step `number` on this rank's batch. Returns its mean `loss` and the task's means, on the device."""

@@ -12,31 +12,31 @@ from deepspike.recipes import Recipe
 
 
 def _quintic_factor(gram: Tensor) -> Tensor:
-    factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-    factor.diagonal().add_(3.4445)
+    factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal(0, 1, 2).add_(3.4445)
     return factor
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """`matrix` with its singular values moved to about 1, by five quintic Newton-Schulz steps.
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """`matrices` [N, rows, columns] with their singular values moved to about 1, by five quintic Newton-Schulz steps.
 
     In float32 the steps run on the small Gram matrix, so a wide matrix is read twice and not ten times.
     That is unstable in bfloat16, where each step starts from the matrix again.
     """
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-12)
-    if matrix.dtype == torch.bfloat16:
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    if matrices.dtype == torch.bfloat16:
         for _ in range(5):
-            matrix = _quintic_factor(matrix @ matrix.T) @ matrix
-        return matrix
-    gram = matrix @ matrix.T
+            matrices = _quintic_factor(matrices @ matrices.mT) @ matrices
+        return matrices
+    gram = matrices @ matrices.mT
     total = factor = _quintic_factor(gram)
     for _ in range(4):
         gram = factor @ gram @ factor
         factor = _quintic_factor(gram)
         total = factor @ total
-    return total @ matrix
+    return total @ matrices
 
 
 class Muon(torch.optim.AdamW):
@@ -47,21 +47,30 @@ class Muon(torch.optim.AdamW):
 
     MOMENTUM = 0.9
 
+    def _move(self, weights: list[Tensor], rate: float, decay: float) -> None:
+        """Update weights of one shape together, which on a GPU saves most of the launches."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+        grads: Any = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - self.MOMENTUM)
+        nesterov = torch.stack([each.movedim(1, -1) for each in torch._foreach_lerp(grads, momenta, self.MOMENTUM)])
+        narrow = nesterov.is_cpu and weights[0].numel() >= 2**16 and cpu_gains_from_bfloat16()
+        updates = orthogonalise(nesterov.flatten(2).to(torch.bfloat16 if narrow else nesterov.dtype))
+        step = rate * max(1, updates.shape[1] / updates.shape[2]) ** 0.5
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_sub_(weights, updates.reshape(nesterov.shape).movedim(-1, 2).unbind(), alpha=step)
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         for group in (group for group in groups if group.get("muon")):
+            by_shape: dict[torch.Size, list[Tensor]] = {}
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-                state["momentum"].lerp_(weight.grad, 1 - self.MOMENTUM)
-                nesterov = weight.grad.lerp(state["momentum"], self.MOMENTUM).movedim(1, -1)
-                narrow = weight.is_cpu and weight.numel() >= 2**16 and cpu_gains_from_bfloat16()
-                update = orthogonalise(nesterov.flatten(1).to(torch.bfloat16 if narrow else nesterov.dtype))
-                rate = group["lr"] * max(1, update.shape[0] / update.shape[1]) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(nesterov.shape).movedim(-1, 1), alpha=rate)
+                by_shape.setdefault(weight.shape, []).append(weight)
+            for weights in by_shape.values():
+                self._move(weights, group["lr"], group["weight_decay"])
         self.param_groups = [group for group in groups if not group.get("muon")]
         try:
             return super().step(closure)
