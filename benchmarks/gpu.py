@@ -1,72 +1,51 @@
-"""The GPU check: the GPU tests, then SEW-ResNet-18 and -50 beside SpikingJelly, within eight minutes.
+"""The GPU check: the GPU tests, then a bf16 training step of each family beside its peers, within eight minutes.
 
-A contender that cannot get ready in its share of the time is named and left out.
+The contenders compile while the tests run, and are timed afterwards. One that is too late is named and left out.
 """
 
+import argparse
+import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import seven_block_net
 import sew_resnet
+import spiking_transformers
 import torch
+from harness import race, report
 
-# Most of the tests' time goes to compiling, so they run in side-by-side shards.
-_SHARDS = (
-    "test_fire and float32",
-    "test_fire and bf16",
-    "test_fire and fp16",
-    "test_fire and not (float32 or bf16 or fp16)",
-    "test_compilers and sew",
-    "test_compilers and espikeformer",
-    "test_compilers and rtformer",
-    "not test_fire and not (test_compilers and (sew or espikeformer or rtformer))",
-)
-_SECONDS = {"tests": 170, 18: 285, 50: 445}  # from the start
-
-
-def _run_shard(selection: str) -> tuple[bool, str]:
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/kernels",
-        "-qn0",
-        "-rf",
-        "--tb=line",
-        "-m",
-        "gpu",
-        "-k",
-        selection,
-    ]
-    try:
-        root = Path(__file__).parents[1]
-        done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=_SECONDS["tests"])
-    except subprocess.TimeoutExpired:
-        return False, "ran out of time"
-    printed = (done.stdout + done.stderr).strip()
-    return done.returncode == 0, done.stdout.splitlines()[-1] if done.returncode == 0 else printed[-2000:]
+_TESTS = [sys.executable, "-m", "pytest", "-q", "-n6", "--dist=worksteal", "-rf", "--tb=short", "-m", "gpu"]
+_SECONDS_TO_GET_READY = 330
 
 
 def main() -> int:
-    flags = sew_resnet.arguments()
-    flags.description = __doc__
-    flags.set_defaults(device="cuda", dtypes=["bf16"], batch=32, turns=3)
-    options, start = flags.parse_args(), time.time()
-    if options.device == "cuda":
-        if not torch.cuda.is_available():
-            sys.exit("error: PyTorch sees no GPU. `pytest` checks the GPU kernels as far as a CPU can.")
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    with ThreadPoolExecutor(len(_SHARDS)) as pool:
-        outcomes = list(pool.map(_run_shard, _SHARDS))
-    for selection, (_, summary) in zip(_SHARDS, outcomes, strict=True):
-        print(f"{summary}  [{selection}]")
-    for depth in 18, 50:
-        options.depths, options.deadline = [depth], start + _SECONDS[depth]
-        sew_resnet.run(options)
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument(
+        "--batch", type=int, default=32, help="for ResNets; 7B-Net takes half, and Transformers twice it"
+    )
+    batch = flags.parse_args().batch
+    if not torch.cuda.is_available():
+        sys.exit("error: PyTorch sees no GPU. `pytest` checks the GPU kernels as far as a CPU can.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # each compiling process would take every core
+    start, cases = time.time(), {}
+    for script, settings in (
+        (sew_resnet, f"--depths 18 50 --batch {batch}"),
+        (seven_block_net, f"--time-steps 16 --batch {batch // 2}"),
+        (spiking_transformers, f"--batch {2 * batch}"),
+    ):
+        options = script.arguments().parse_args(f"--dtypes bf16 --turns 3 {settings}".split())
+        cases |= script.cases(options)
+    options.deadline = start + _SECONDS_TO_GET_READY
+    with subprocess.Popen(_TESTS, cwd=Path(__file__).parents[1]) as tests:
+        everyone = {(title, name): make for title, contenders in cases.items() for name, make in contenders.items()}
+        results = race(everyone, options, before_timing=tests.wait)
+    for title, contenders in cases.items():
+        report(title, {name: results[title, name] for name in contenders})
     print(f"\n{time.time() - start:.0f} s in all")
-    return 0 if all(passed for passed, _ in outcomes) else 1
+    return tests.returncode
 
 
 if __name__ == "__main__":

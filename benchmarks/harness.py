@@ -11,9 +11,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,11 +41,17 @@ class Job:
         self.finish(self.forward())
 
 
+Cases = dict[str, dict[str, Callable[[], Job]]]
+"""The contenders under each table's title."""
+
+
 @dataclass
 class Result:
     kept_mib: float
     peak_mib: float
     turns_ms: list[float] = field(default_factory=list)
+    replayed_ms: float | None = None
+    """As one CUDA graph, if the step can be one."""
 
     @property
     def ms(self) -> float:
@@ -86,71 +95,104 @@ def _kept_bytes(job: Job) -> int:
     return sum(size for address, size in storages.items() if address not in resident)
 
 
-def _serve(make: Callable[[], Job], options: argparse.Namespace, pipe: Connection) -> None:
-    on_gpu = options.device == "cuda"
-    synchronise = torch.cuda.synchronize if on_gpu else list
-    if options.keep_freed_memory:
-        keep_freed_memory()
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    job = make()
-    job.step()
+def _measure_memory(job: Job, on_gpu: bool) -> Result:
     if on_gpu:
+        # cuDNN keeps its choices apart by this flag, so it times its algorithms now that the GPU is quiet.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
+        job.step()
         torch.cuda.reset_peak_memory_stats()
     elif sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak of compiling
     kept = _kept_bytes(job)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    reply: object = Result(kept / MIB, (torch.cuda.max_memory_allocated() if on_gpu else resident) / MIB)
+    return Result(kept / MIB, (torch.cuda.max_memory_allocated() if on_gpu else resident) / MIB)
+
+
+def turn_ms(step: Callable[[], object], on_gpu: bool) -> float:
+    if on_gpu:
+        step()
+        torch.cuda.synchronize()
+    start, steps = time.perf_counter(), 0
+    while time.perf_counter() - start < _MIN_TURN_SECONDS:
+        step()
+        steps += 1
+        if on_gpu and steps % 16 == 0:
+            torch.cuda.synchronize()  # or the queue would grow to many seconds of work
+    if on_gpu:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps * 1e3
+
+
+def replayed_ms(job: Job, turns: int) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        job.step()
+    return statistics.median(turn_ms(graph.replay, True) for _ in range(turns))
+
+
+def _serve(make: Callable[[], Job], options: argparse.Namespace, pipe: Connection) -> None:
+    on_gpu = options.device == "cuda"
+    if options.keep_freed_memory:
+        keep_freed_memory()
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())  # nothing that has used the default stream can be captured
+        torch.backends.cudnn.deterministic = True
+    torch.manual_seed(0)
+    job = make()
+    job.step()
+    orders = {
+        "memory": partial(_measure_memory, job, on_gpu),
+        "time": partial(turn_ms, job.step, on_gpu),
+        "replay": partial(replayed_ms, job, options.turns),
+    }
+    reply: object = "ready"
     while True:
         if on_gpu:
             torch.cuda.empty_cache()  # the next contender needs the room
         pipe.send(reply)
-        pipe.recv()
-        if on_gpu:
-            job.step()
-        synchronise()
-        start, steps = time.perf_counter(), 0
-        while time.perf_counter() - start < _MIN_TURN_SECONDS:
-            job.step()
-            steps += 1
-        synchronise()
-        reply = (time.perf_counter() - start) / steps * 1e3
+        reply = orders[pipe.recv()]()
 
 
-def race(contenders: dict[str, Callable[[], Job]], options: argparse.Namespace) -> dict[str, Result | None]:
+def race(
+    contenders: dict[Any, Callable[[], Job]], options: argparse.Namespace, before_timing: Callable[[], object] = list
+) -> dict[Any, Result | None]:
     """Each contender's result, or None if it fails or is not ready by `options.deadline`."""
-    context, processes, pipes, results = multiprocessing.get_context("spawn"), [], {}, {}
+    context, processes, pipes = multiprocessing.get_context("spawn"), {}, {}
+    on_gpu = options.device == "cuda"
 
-    def collect(name: str) -> None:
-        try:
-            if pipes[name].poll(options.deadline and max(0, options.deadline - time.time())):
-                results[name] = pipes[name].recv()
-                return
-        except EOFError:
-            pass
-        processes[list(pipes).index(name)].kill()
+    def ask(name: Any, order: str | None) -> Any:
+        with suppress(EOFError):
+            if order:
+                pipes[name].send(order)
+            if order or pipes[name].poll(options.deadline and max(0, options.deadline - time.time())):
+                return pipes[name].recv()
+        processes.pop(name).kill()
 
     try:
-        # A GPU's host has the cores to run the slow compilations side by side.
-        together = [name for name in contenders if options.device == "cuda" and "compiled" in name]
-        for name, make in sorted(contenders.items(), key=lambda item: item[0] not in together):
+        for name, make in contenders.items():
             pipes[name], theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(make, options, theirs)))
-            processes[-1].start()
+            processes[name] = context.Process(target=_serve, args=(make, options, theirs))
+            processes[name].start()
             theirs.close()
-            if name not in together:
-                collect(name)
-        for name in together:
-            collect(name)
+            if not on_gpu:
+                ask(name, None)
+        for name in contenders if on_gpu else ():  # a GPU's host has the cores to compile them side by side
+            ask(name, None)
+        before_timing()
+        results = {name: ask(name, "memory") for name in list(processes)}
         for _ in range(options.turns):
-            for name, result in results.items():
-                pipes[name].send("go")
-                result.turns_ms.append(pipes[name].recv())
+            for name in processes:
+                results[name].turns_ms.append(ask(name, "time"))
+        for name in list(processes) if on_gpu else ():
+            results[name].replayed_ms = ask(name, "replay")
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
     return {name: results.get(name) for name in contenders}
+
+
+def _beside(theirs: float | None, ours: float | None, form: str) -> str:
+    return f"{theirs:{form}} | {theirs / ours:.2f}" if theirs and ours else " | "
 
 
 def report(title: str, results: dict[str, Result | None]) -> None:
@@ -158,13 +200,17 @@ def report(title: str, results: dict[str, Result | None]) -> None:
     ours = results["deepspike"]
     if ours is None:
         sys.exit(f"error: deepspike failed or ran out of time on {title}")
-    print(f"\n| {title} | ms | ratio | kept, MiB | ratio | peak, MiB |\n| --- | --: | --: | --: | --: | --: |")
+    columns = {"ms": "ms", "replayed_ms": "as a CUDA graph, ms", "kept_mib": "kept, MiB", "peak_mib": "peak, MiB"}
+    columns = {key: heading for key, heading in columns.items() if getattr(ours, key)}
+    print(f"\n| {title} | {' | ratio | '.join(columns.values())} | ratio |\n| --- |{' --: | --: |' * len(columns)}")
     for name, r in results.items():
-        if r is None:
-            print(f"| {name} | failed or ran out of time | | | | |", flush=True)
-        else:
-            kept = f"{r.kept_mib:.0f} | {r.kept_mib / ours.kept_mib:.2f}" if r.kept_mib else " | "
-            print(f"| {name} | {r.ms:.1f} | {r.ms / ours.ms:.2f} | {kept} | {r.peak_mib:.0f} |", flush=True)
+        cells = (_beside(getattr(r, key), getattr(ours, key), ".1f" if "ms" in key else ".0f") for key in columns)
+        print(f"| {name} | {' | '.join(cells) if r else 'failed or ran out of time'} |", flush=True)
+
+
+def compare(cases: Cases, options: argparse.Namespace) -> None:
+    for title, contenders in cases.items():
+        report(title, race(contenders, options))
 
 
 def dtype_label(dtype: str, options: argparse.Namespace) -> str:

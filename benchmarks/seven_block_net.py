@@ -4,8 +4,9 @@ import argparse
 from functools import partial
 
 import torch
-from harness import Job, dtype_label, parser, race, report, training_job
+from harness import Cases, Job, compare, dtype_label, parser, training_job
 from peers import in_spikingjelly
+from sew_resnet import spikingjelly_fastest
 from spikingjelly.activation_based import functional
 from torch import Tensor
 
@@ -24,20 +25,30 @@ def ours(dtype: str, options: argparse.Namespace) -> Job:
 
 
 def spikingjelly(dtype: str, options: argparse.Namespace, compiled: bool) -> Job:
-    model = in_spikingjelly(ds.create_model("sew_7b").to(options.device))
+    model = spikingjelly_fastest(in_spikingjelly(ds.create_model("sew_7b").to(options.device)), dtype, options)
     forward, frames = torch.compile(model) if compiled else model, _frames(options)
     return training_job(model, lambda: forward(frames).mean(0), dtype, partial(functional.reset_net, model))
 
 
-if __name__ == "__main__":
-    flags = parser(__doc__)
-    flags.add_argument("--batch", type=int, default=4)
-    flags.add_argument("--size", type=int, default=128, help="at least 128")
-    flags.add_argument("--time-steps", type=int, default=8)
-    options = flags.parse_args()
+def cases(options: argparse.Namespace) -> Cases:
+    found = {}
     for dtype in options.dtypes:
         contenders = {"deepspike": partial(ours, dtype, options)}
         for name, compiled in ("eager", False), ("compiled", True):
             contenders[f"SpikingJelly, {name}, channels-last"] = partial(spikingjelly, dtype, options, compiled)
         sizes = f"T = {options.time_steps}, batch {options.batch}, {options.size}²"
-        report(f"7B-Net, {dtype_label(dtype, options)}, {sizes}", race(contenders, options))
+        found[f"7B-Net, {dtype_label(dtype, options)}, {sizes}"] = contenders
+    return found
+
+
+def arguments() -> argparse.ArgumentParser:
+    flags = parser(__doc__)
+    flags.add_argument("--batch", type=int, default=4)
+    flags.add_argument("--size", type=int, default=128, help="at least 128")
+    flags.add_argument("--time-steps", type=int, default=8)
+    return flags
+
+
+if __name__ == "__main__":
+    options = arguments().parse_args()
+    compare(cases(options), options)

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from harness import DTYPES, Job, dtype_label, parser, race, report, training_job
+from harness import DTYPES, Cases, Job, compare, dtype_label, parser, training_job
 
 import deepspike as ds
 
@@ -65,7 +65,8 @@ def convolutions(depth: int, dtype: str, options: argparse.Namespace) -> Job:
     return Job(torch.Tensor, run, [])
 
 
-def run(options: argparse.Namespace) -> None:
+def cases(options: argparse.Namespace) -> Cases:
+    found = {}
     for depth in options.depths:
         for dtype in options.dtypes:
             case = depth, dtype, options
@@ -76,8 +77,8 @@ def run(options: argparse.Namespace) -> None:
                     contenders[name] = partial(spikingjelly, *case, compiled, channels_last)
             contenders["PyTorch's convolutions alone"] = partial(convolutions, *case)
             sizes = f"T = {options.time_steps}, batch {options.batch}, {options.size}²"
-            title = f"SEW-ResNet-{depth}, {dtype_label(dtype, options)}, {sizes}"
-            report(title, race(contenders, options))
+            found[f"SEW-ResNet-{depth}, {dtype_label(dtype, options)}, {sizes}"] = contenders
+    return found
 
 
 def arguments() -> argparse.ArgumentParser:
@@ -91,4 +92,5 @@ def arguments() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    run(arguments().parse_args())
+    options = arguments().parse_args()
+    compare(cases(options), options)
