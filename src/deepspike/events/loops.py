@@ -5,7 +5,9 @@ from typing import Any
 import numba
 import numpy as np
 
-_kernel: Any = numba.njit(cache=True, nogil=True, error_model="numpy")
+from deepspike.kernels.cpu.launch import cached
+
+_kernel = cached(nogil=True, error_model="numpy")
 _intrinsic: Any = numba.extending.intrinsic
 
 PACKET_HEADER = 28

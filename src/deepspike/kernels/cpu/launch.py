@@ -1,5 +1,6 @@
 """Compiling kernels, and handing them tensors and threads."""
 
+import logging
 import math
 import threading
 from collections.abc import Callable
@@ -13,9 +14,32 @@ from torch import Tensor
 
 from deepspike.kernels.cpu.simd import LANES
 
+
+@cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger("deepspike").warning(
+        "No cache folder is writable, so every run compiles the kernels again. Set NUMBA_CACHE_DIR to one that is."
+    )
+
+
+def cached(**options: Any) -> Callable[[Any], Any]:
+    """`numba.njit`, with the result kept on disk if there is anywhere to write it."""
+
+    def decorate(function: Any) -> Any:
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError as error:
+            if "no locator available" not in str(error):
+                raise
+            _warn_of_no_cache()
+            return numba.njit(**options)(function)
+
+    return decorate
+
+
 # A kernel is a `threaded` loop over parts that calls a `serial` function. Keeping the work out of the
 # parallel loop itself halves the time that Numba takes to compile it.
-threaded = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy")
+threaded = cached(parallel=True, nogil=True, error_model="numpy")
 _CALLEE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 serial: Any = numba.njit(**_CALLEE)
 # With its runtime on, Numba would count references to each array argument, atomically, inside the hottest loops.
@@ -23,7 +47,7 @@ _INLINED: dict[str, Any] = _CALLEE | {"forceinline": True, "_nrt": False}
 inlined: Any = numba.njit(**_INLINED)
 
 # For arithmetic on a few numbers per channel, called from Python.
-small = numba.njit(cache=True, error_model="numpy")
+small = cached(error_model="numpy")
 
 SPECIALISE_FROM = 2**16
 """Smaller tensors are not worth the second that it takes to compile a kernel for their switches."""
