@@ -65,3 +65,33 @@ def test_a_detectors_ann_sees_a_still_image_once():
         return [x.dense_macs for x in ds.profile(model, images(1).float()).layers if "trunk" not in x.name]
 
     assert box_head(1) == box_head(3) != []
+
+
+class Failing(ds.graph.Layer):
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def forward(self, x):
+        raise self.error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("std::bad_alloc"),
+        RuntimeError("could not create a primitive"),
+        RuntimeError("CUDA error: an illegal instruction was encountered"),
+        torch.OutOfMemoryError("No block of that size is left"),
+        NotImplementedError("No kernel for this type"),
+    ],
+    ids=repr,
+)
+def test_other_failures_are_not_blamed_on_the_input(error):
+    with pytest.raises(type(error), match="at the network's step then"):
+        ds.graph.trace(Wrapped(Failing(error)))(images())
+
+
+def test_a_fault_in_a_pass_is_not_blamed_on_the_input():
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        ds.graph.trace(Wrapped(torch.neg)).run([images()], lambda step, arguments: torch.ones(2) + torch.ones(3))

@@ -1,5 +1,7 @@
 """The form that every pass reads and writes."""
 
+import re
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +10,9 @@ from torch import Tensor, nn
 
 from deepspike.errors import InputError
 from deepspike.graph.calls import function_of
+
+# PyTorch has no type of error for operands that do not fit, so they are known by its words.
+_MISFIT = re.compile(r"shape|size|dim|channel|type|same device|out of (range|bounds)", re.IGNORECASE)
 
 
 class Step(NamedTuple):
@@ -26,6 +31,13 @@ def sizes_in(steps: Iterable[Step]) -> set[str]:
         if function in ("size", "dim") or (function and inputs and sizes.issuperset(inputs)):
             sizes.add(name)
     return sizes
+
+
+def _does_not_fit(error: Exception, step: Step) -> bool:
+    """Whether the step's own layer refused the shape or type of its arguments, as against any other failure."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_plain = type(error) in (RuntimeError, IndexError) and not re.search("memory|alloc", str(error), re.IGNORECASE)
+    return is_plain and bool(_MISFIT.search(str(error))) and any(caller is step.layer for caller in callers)
 
 
 class Network(nn.Module):
@@ -57,7 +69,8 @@ class Network(nn.Module):
             try:
                 values[step.name] = visit(step, [values[name] for name in step.inputs])
             except (RuntimeError, IndexError) as error:
-                if "memory" in str(error):
+                if not _does_not_fit(error, step):
+                    error.add_note(f"This happened at the network's step {step.name}.")
                     raise
                 given = ", ".join(f"{x.dtype} {list(x.shape)}" for x in inputs if isinstance(x, Tensor))
                 raise InputError(f"The network cannot take this input ({given}): at {step.name}, {error}") from error
