@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from specimens import images, specimen
+from specimens import Leaky, images, settle, specimen
 from torch import nn
 
 import deepspike as ds
@@ -117,6 +117,25 @@ def test_the_penalty_is_the_profiles_count_and_descending_it_cuts_that(name):
     load().backward()
     torch.optim.Adam(model.parameters(), 0.01).step()
     assert ds.profile(model, x).accumulates < 0.95 * before.accumulates
+
+
+class Graded(Leaky):
+    def step(self, current, state):
+        spikes, state = super().step(current, state)
+        return spikes * current, state
+
+
+def test_the_penalty_counts_a_users_neurons_where_they_give_spikes():
+    model, x = ds.create_model("sew_tiny", neuron=Leaky), images().float()
+    settle(model, x)
+    for changed in [], [unit for unit in model.modules() if isinstance(unit, ds.nn.Unit)][:1]:
+        for unit in changed:
+            unit.neuron = Graded()
+        layers = [layer for layer in ds.profile(model, x).layers[:-1] if layer.kind != "real"]
+        with synaptic_load(model) as load:
+            model(x)
+        expected = sum(x.accumulates for x in layers) / sum(x.dense_macs for x in layers) / model.input.time_steps
+        assert load().item() == pytest.approx(expected, 1e-3) and load().requires_grad
 
 
 @pytest.mark.parametrize("plain", [False, True])

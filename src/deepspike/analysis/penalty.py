@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,19 @@ from deepspike.analysis.counting import additions, dense_macs, input_sums
 from deepspike.errors import InputError
 from deepspike.nn import AttentionProduct, Unit
 
-_Site = tuple[Any, list[float]]
-"""A traced layer, and the unit of each of its inputs."""
+
+class _Site(NamedTuple):
+    layer: Any
+    units: list[float]
+    """What one spike is worth in each of the layer's inputs."""
+    presumed: bool
+    """Whether those come from a user's own neurons, which only their values can show to be spikes."""
+
+    def reads_spikes(self, inputs: list[Tensor]) -> bool:
+        counts = (x.detach() / unit for x, unit in zip(inputs, self.units, strict=True))
+        return not self.presumed or all(torch.allclose(x, x.round().abs()) for x in counts)
+
+
 _SITES: weakref.WeakKeyDictionary[nn.Module, dict[str, _Site]] = weakref.WeakKeyDictionary()
 
 
@@ -25,13 +36,14 @@ def _find_sites(model: nn.Module) -> dict[str, _Site]:
     sites, paths = {}, dict(model.named_modules())
 
     def collect(network: graph.Network) -> nn.Module:
-        kinds = graph.static_kinds(network)
+        known, kinds = graph.static_kinds(network), graph.static_kinds(network, own_neurons=graph.Kind(1.0, 1))
         for name, layer, inputs in network.steps:
             units = [kinds[source].unit for source in inputs]
             if isinstance(layer, graph.Conv | AttentionProduct) and all(units) and name in paths:
                 # A hook on a unit's own synapse would take the unit off its fastest path.
                 owner, _, role = name.rpartition(".")
-                sites[owner if isinstance(paths[owner], Unit) and role == "synapse" else name] = layer.to("meta"), units
+                path = owner if isinstance(paths[owner], Unit) and role == "synapse" else name
+                sites[path] = _Site(layer.to("meta"), units, not all(known[source].unit for source in inputs))
         return network
 
     graph.rewrite(model, collect)
@@ -48,15 +60,16 @@ def synaptic_load(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
     def note(site: _Site, _: nn.Module, inputs: Any, output: Any) -> None:
         # Sums save nothing for backward, so a checkpointed block may run again without this hook.
         output = output[0] if isinstance(output, tuple) else output
-        inputs = inputs[: len(site[1])]
-        seen.append((site, input_sums(site[0], *inputs), inputs[-1].shape[-3], dense_macs(site[0], inputs, output)))
+        inputs, layer = inputs[: len(site.units)], site.layer
+        if site.reads_spikes(inputs):
+            seen.append((site, input_sums(layer, *inputs), inputs[-1].shape[-3], dense_macs(layer, inputs, output)))
 
     def load() -> Tensor:
         if not seen:
-            raise InputError("No convolution of this model reads a built-in neuron's spikes. Drop energy_penalty.")
+            raise InputError("No convolution of this model was seen to read spikes. Drop the energy penalty.")
         each = [
             additions(layer, [x / unit for x, unit in zip(sums, units, strict=True)], width)
-            for (layer, units), sums, width, _ in seen
+            for (layer, units, _), sums, width, _ in seen
         ]
         return (torch.stack(each).sum() / math.fsum(dense for *_, dense in seen)).float()
 

@@ -132,11 +132,12 @@ def kind_after(layer: Any, kinds: Sequence[Kind], first: Any = None, output: Any
     return REAL
 
 
-def static_kinds(network: Network) -> dict[str, Kind]:
-    """The kind of every value, as far as it is known without an input."""
+def static_kinds(network: Network, own_neurons: Kind = REAL) -> dict[str, Kind]:
+    """The kind of every value, as far as it is known without an input, if a user's neurons give `own_neurons`."""
     kinds = dict.fromkeys(network.inputs, REAL)
-    for step in network.steps:
-        kinds[step.name] = kind_after(step.layer, [kinds[name] for name in step.inputs])
+    for name, layer, inputs in network.steps:
+        is_own = isinstance(layer, Fire) and not layer.neuron.kernel_form()
+        kinds[name] = own_neurons if is_own else kind_after(layer, [kinds[source] for source in inputs])
     return kinds
 
 
