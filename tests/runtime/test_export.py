@@ -11,7 +11,7 @@ from spikingjelly.activation_based import nir_exchange
 from torch import nn
 
 import deepspike as ds
-from deepspike.runtime.exporting import to_nir
+from deepspike.runtime.exporting import to_nir, to_onnx
 
 
 def single(name):
@@ -119,3 +119,19 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ds.InputError, match=r"\.\[onnx\]"):
         ds.export(specimen("sew_add"), tmp_path / "model.onnx", images())
+
+
+@pytest.mark.parametrize(
+    "name", ["sew_add", "sew_iand_lif", "sew_mpbn", "rtformer", "sew_sfa", "espikeformer_large", "plif"]
+)
+def test_the_short_form_of_neurons_for_onnx_is_exact(name):
+    plif = lambda: ds.nn.PLIF(3.0, decay_input=False, reset_level=-0.3)  # noqa: E731
+    model = settle(chain(plif).double(), images()) if name == "plif" else specimen(name)
+
+    def visit(step, arguments):
+        if isinstance(step.layer, ds.graph.Fire):
+            assert torch.equal(to_onnx._in_few_operations(step.layer, arguments), step.layer(*arguments))
+            assert to_onnx._in_few_operations(step.layer, [arguments[0] * torch.nan]).isnan().all()
+        return step.layer(*arguments)
+
+    ds.graph.fold(ds.graph.trace(model)).run([images()], visit)

@@ -11,8 +11,47 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from deepspike import graph
 from deepspike.errors import InputError, import_extra
+from deepspike.kernels import reference
+from deepspike.kernels.dynamics import COUNT_EVEN, SPIKE
+from deepspike.nn.reparameterised import ThresholdTable
 from deepspike.runtime.exporting.checking import fires, require_same
 from deepspike.runtime.streaming import advance, time_sums
+
+
+def _spikes(layer: graph.Fire, x: Tensor) -> Tensor:
+    """`reference.step` over time for built-in binary neurons, less every term that is zero or only for gradients."""
+    d, learnt = layer.neuron.kernel_form()
+    rate, steps = d.leak if learnt is None else learnt, x.shape[0]
+    tables = [] if layer.norm is None else [table.expand(steps, -1) for table in layer.thresholds(0, steps)]
+    currents, potential, spikes = rate * x if d.decay_input else x, x.new_full((), d.rest), []
+    for t in range(steps):
+        if d.leak:
+            potential = potential - rate * (potential - d.rest if d.rest else potential)
+        charged = potential + currents[t : t + 1]
+        seen = reference.affine(charged, *(table[t] for table in tables)) if tables else charged
+        spikes.append(seen >= d.threshold)
+        potential = torch.where(spikes[-1], charged - d.threshold if d.soft_reset else d.rest, charged)
+    return torch.cat(spikes).to(x.dtype)
+
+
+def _counts(layer: graph.Fire, x: Tensor) -> Tensor:
+    """`reference.count`, for SFA neurons that carry nothing on."""
+    d = layer.neuron.dynamics()
+    clipped = nn.functional.hardtanh(x, 0, d.levels)  # onnxscript's optimiser breaks two `clamp`s of one value
+    counts = clipped.round() if d.firing == COUNT_EVEN else (clipped + 0.5).floor()
+    return counts if d.divisor == 1 else counts / d.divisor
+
+
+def _in_few_operations(layer: Any, inputs: list[Any]) -> Any:
+    """The layer's value. The exporter spends some 15 ms on each operation, and most would be the neurons'."""
+    form = layer.neuron.kernel_form() if isinstance(layer, graph.Fire) else None
+    if form and form[0].firing == SPIKE and isinstance(layer.norm, ThresholdTable | None):
+        output = _spikes(layer, *inputs)
+    elif form and not layer.remembers:
+        output = _counts(layer, *inputs)
+    else:
+        return layer(*inputs)
+    return output + (inputs[0] - inputs[0])  # NaN must reach the model's output
 
 
 class _Exported(nn.Module):
@@ -25,7 +64,11 @@ class _Exported(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         values: dict[str, Any] = {}
-        output = self.network.run([x], lambda step, inputs: values.setdefault(step.name, step.layer(*inputs)))
+
+        def visit(step: graph.Step, inputs: list[Any]) -> Any:
+            return values.setdefault(step.name, _in_few_operations(step.layer, inputs))
+
+        output = self.network.run([x], visit)
         return *tree_leaves(output), *(values[name] for name in self.firing)
 
 
