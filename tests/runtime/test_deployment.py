@@ -67,15 +67,18 @@ def random_layer(seed):
     neuron = draw([ds.nn.IF(), ds.nn.IF(reset="soft"), lif, ds.nn.PLIF(), ds.nn.SFA(ties="up"), ds.nn.SFA(carry=0.5)])
     pool = ds.nn.MaxPool2d(draw([2, 3]), 2, 1, ceil_mode=draw([False, True]))
     x = torch.rand(draw([1, 3]), draw([1, 2]), channels, draw([5, 9, 20]), draw([5, 13]))
-    return nn.Sequential(ds.nn.SFA(3, divide=False), conv, neuron, pool), (x - draw([0, 0.7, 0.95])) * 20
+    squares = draw(
+        [[], [ds.nn.MaxPool2d(draw([2, 3]), ceil_mode=True)], [ds.nn.MaxPool2d(2)] * (conv.stride[0] * kernel < 3)]
+    )
+    return nn.Sequential(ds.nn.SFA(3, divide=False), conv, *squares, neuron, pool), (x - draw([0, 0.7, 0.95])) * 20
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_geometry_gives_the_same_spikes_by_events_and_densely(seed, monkeypatch):
     model, x = random_layer(seed)
     outputs = []
-    for limit in 0, 2:
-        monkeypatch.setattr(synapses, "EVENTS_BELOW", limit)
+    for cost in 0, 2:
+        monkeypatch.setattr(synapses, "event_cost", lambda *_, cost=cost: cost)
         outputs.append(ds.deploy(model)(x))
     assert torch.equal(*outputs) and (outputs[0] != model(x)).sum() <= 2
     hold_stages_to_their_twins(ds.deploy(model, "int8"), x)

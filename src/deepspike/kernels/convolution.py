@@ -86,6 +86,15 @@ def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dty
     return winograd if training and side == 3 and library.groups == 1 and winograd.suits(x, weight, dtype) else library
 
 
+def _by_events(x: Tensor, weight: Tensor, spikes: Compact, library: Library, dense: Any) -> Any:
+    """The event-driven method if x is spikes, and few enough for it to beat `dense`."""
+    if not (spikes.most and x.is_cpu and x.dtype == weight.dtype == torch.float32 and library.groups == 1):
+        return dense
+    from deepspike.kernels.cpu import event_convolution
+
+    return event_convolution.choose(x, weight, library, spikes.divisor, dense)
+
+
 def _operand(weight: Tensor, method: Any, rounded: torch.dtype, dtype: torch.dtype) -> Tensor:
     """The weight as `method` takes it. The others round it themselves, if at all."""
     return weight.to(rounded).to(dtype) if isinstance(method, Library) or rounded != dtype else weight
@@ -95,7 +104,7 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, spikes: Compact, library: Library, training: bool) -> Tensor:
         ctx.dtype = torch.float32 if is_emulated(x) else x.dtype
-        ctx.method = fastest_method(x, weight, library, ctx.dtype, training)
+        ctx.method = _by_events(x, weight, spikes, library, fastest_method(x, weight, library, ctx.dtype, training))
         ctx.rebuild = spikes.rebuild
         # The weight is cast again in backward, which costs less than holding a second copy of it.
         ctx.save_for_backward(weight, *spikes.tensors)

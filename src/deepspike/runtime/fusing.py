@@ -29,6 +29,10 @@ def _fits_kernel(layer: Any) -> bool:
     return layer.groups == 1 or layer.weight.shape[:2] == (layer.groups, 1)
 
 
+def _tiles_the_map(layer: Any) -> bool:
+    return isinstance(layer, MaxPool) and {*layer.kernel, *layer.stride} == {layer.kernel[0]} and not any(layer.padding)
+
+
 class _Fuser:
     """Works from the output back, so that a sum goes to the later of its two synapses."""
 
@@ -54,11 +58,14 @@ class _Fuser:
         return [end] if _dynamics(end.layer) else [], 0, []
 
     def _synapse(self, step: Any) -> list[Step]:
-        """The convolution, and perhaps its norm, that end with `step`."""
+        """The convolution, and perhaps its pool and norm, that end with `step`."""
+        steps: list[Step] = []
         if step and isinstance(step.layer, Scale):
-            before = self._only_for_next(step.inputs[0])
-            return [before, step] if before and _fits_kernel(before.layer) else []
-        return [step] if step and _fits_kernel(step.layer) else []
+            steps, step = [step], self._only_for_next(step.inputs[0])
+        pools = step and _tiles_the_map(step.layer)
+        if pools:
+            steps, step = [step, *steps], self._only_for_next(step.inputs[0])
+        return [step, *steps] if step and _fits_kernel(step.layer) and not (pools and step.layer.groups > 1) else []
 
     def _current(self, step: Any) -> tuple[list[Step], list[str], Step | None]:
         """The steps that make the current `step`, the shortcut that it adds, and that shortcut's own weights."""
@@ -96,6 +103,7 @@ class _Fuser:
         parts = Parts(
             synapse=making[0].layer if making else None,
             steps_of_weights=self.steps_of_weights.get(steps[0].name),
+            pool=next((x.layer for x in making if isinstance(x.layer, MaxPool)), None),
             scale=next((x.layer for x in making if isinstance(x.layer, Scale) and x is not gain), None),
             adds=bool(added),
             gain=gain.layer.scale if gain else None,

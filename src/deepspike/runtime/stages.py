@@ -57,6 +57,8 @@ class Parts(NamedTuple):
     synapse: Conv | AttentionProduct | None
     steps_of_weights: Tensor | None
     """[K]. With these, the weights are whole multiples of them, and the sums are made in integers."""
+    pool: MaxPool | None
+    """Of squares that neither overlap nor leave gaps."""
     scale: Scale | None
     adds: bool
     """Whether a shortcut is added to the current."""
@@ -67,7 +69,7 @@ class Parts(NamedTuple):
 
 
 class Stage(Layer):
-    """A synapse or an attention product, a norm, a sum with a shortcut, neurons and a join, in one kernel.
+    """A synapse or an attention product, a pool, a norm, a sum with a shortcut, neurons and a join, in one kernel.
 
     Its inputs are the source (or Q, K and V), then what is added to the current, then what the spikes join.
     It gives the spikes, the currents, or with `gives_both` the pair (currents, spikes). `plain` does the same
@@ -92,6 +94,8 @@ class Stage(Layer):
                     parts.steps_of_weights,
                 )
             self.weights = engine.Weights.of(weight, conv.stride, conv.padding, conv.groups > 1)
+            if parts.pool is not None:
+                self.weights = self.weights._replace(pool=parts.pool.kernel[0], overhang=parts.pool.ceil_mode)
             self.channels, self.scale_and_bias = weight.shape[1] * conv.groups, (units[None], conv.bias[None])
 
     def _tables(self, weights: engine.Weights, first: int, steps: int) -> tuple[Any, Any]:
@@ -119,7 +123,7 @@ class Stage(Layer):
         if self.weights is not None:
             if not (len(shape) == 5 or (len(shape) == 4 and not timed)) or shape[-3] != self.channels:
                 return False
-            shape = *shape[:-3], self.weights.table.outputs, *self.weights.window(shape[-2:])[-2:]
+            shape = *shape[:-3], self.weights.table.outputs, *self.weights.size_after(shape[-2:])
         elif len(shape) not in ((3, 5) if timed else (4,)):
             return False
         return min(shape) > 0 and all(isinstance(y, Tensor) and y.shape == shape and y.dtype in _DTYPES for y in others)

@@ -1,13 +1,14 @@
-"""Event-driven convolution: list the inputs that are not zero, and add one row of weights for each.
+"""Event-driven sums: each input that is not zero adds one row of weights.
 
-A pixel's events go in groups of four, so no loop's length depends on the data, and each load and store of the sums
-serves four rows. One tap and a chunk of channels go by all the pixels in turn, which keeps most of their rows in
-the first-level cache. Each sum takes its terms in the dense kernel's order. The fast engine and the
-asynchronous simulator share these loops.
+Inputs are bytes. One comparison turns a chunk of up to 64 into a word of bits, and a loop goes from one set bit to
+the next with the pixel's sums in registers. A few chunks go by all the pixels in turn, which keeps their rows in
+the first-level cache. Each sum takes its terms in the dense kernel's order. The fast engine, the asynchronous
+simulator and training share this loop.
 """
 
 import math
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -17,30 +18,44 @@ from numba.core import cgutils
 from torch import Tensor
 from torch.nn import functional
 
-from deepspike.kernels.cpu.launch import inlined, launch, run, serial, threaded
-from deepspike.kernels.cpu.simd import (
-    FLOATS,
-    HAS_AVX512,
-    LANES,
-    WORDS,
-    address,
-    call,
-    intrinsic,
-    load,
-    repeated,
-    splat,
-    store,
-)
-from deepspike.kernels.memory import empty, empty_array
+from deepspike.kernels.cpu.launch import inlined, launch, small, threaded
+from deepspike.kernels.cpu.simd import HAS_AVX512, LANES, call, fetch, intrinsic, repeated
+from deepspike.kernels.memory import empty
 
 Array = np.ndarray
 
+CHUNK: Final = 64
+"""The most inputs that are compared at once. A source must have at least this many bytes."""
+BYTES = ir.VectorType(ir.IntType(8), CHUNK)
 CACHED_WEIGHT_BYTES = 640 << 10
 """How much of a layer's weights stays in the second-level cache."""
-_NEAR_WEIGHT_BYTES = 64 << 10
-_GROUP = 4
+_NEAR_WEIGHTS = 9216  # and how many floats in the first
 _WIDTHS = (16, 32, 48, 64, 80, 96, *[128] * HAS_AVX512)
-_BLOCK_COST = 8  # going over the inputs once more costs as much as this many outputs
+_BLOCK_COST = 24  # going over the inputs once more costs as much as this many outputs
+_SAMPLED = 512
+_SIMULATED_TILE = 128
+
+
+def block_width(outputs: int, widest: int = 128) -> int:
+    """How many outputs to sum at once."""
+    widths = [width for width in _WIDTHS if width <= widest]
+    return min(widths, key=lambda width: math.ceil(outputs / width) * (width + _BLOCK_COST))
+
+
+def event_cost(density: float, width: int) -> float:
+    """The time of event-driven sums over that of dense ones, as fitted on Intel's AVX-512."""
+    vectors = width / LANES
+    return (12 + 2.5 * vectors + 58 * density * max(vectors, vectors / 2 + 2.5)) / (36 * vectors)
+
+
+@small
+def density_of(spikes: Array) -> float:
+    """The share of a flat array that is not zero, from a sample."""
+    step = max(1, len(spikes) // _SAMPLED)
+    while math.gcd(step, len(spikes)) > 1:  # or the sample would keep to a few channels or columns
+        step += 1
+    sample = spikes[::step]
+    return np.count_nonzero(sample) / len(sample)
 
 
 class Table(NamedTuple):
@@ -54,8 +69,8 @@ class Table(NamedTuple):
     def of(cls, weight: Tensor) -> "Table":
         """From weight [K, C, height, width]."""
         outputs = len(weight)
-        widths = [width for width in _WIDTHS if width <= 96 or width * weight[0].nbytes <= CACHED_WEIGHT_BYTES]
-        width = min(widths, key=lambda width: math.ceil(outputs / width) * (width + _BLOCK_COST))
+        outgrows = not weight.is_floating_point() and 128 * weight[0].nbytes > CACHED_WEIGHT_BYTES
+        width = block_width(outputs, 96 if outgrows else 128)
         rows = functional.pad(weight.movedim(1, -1).flatten(1), (0, 0, 0, -outputs % width))
         rows = rows.unflatten(0, (math.ceil(outputs / width), width)).mT
         return cls(empty(rows, rows.shape).copy_(rows).numpy(force=True), outputs, tuple(weight.shape[2:]))
@@ -81,180 +96,144 @@ class Window(NamedTuple):
         return cls(*kernel, *stride, *padding, *dilation, *out)
 
 
-class Events(NamedTuple):
-    """The values of images [N, H, W, C] that are not zero. Events of value zero fill up the groups."""
+class Reach(NamedTuple):
+    """Where a layer's sums find their inputs, in flat images with their padding."""
 
-    starts: Array
-    """[N, H, runs + 1]: each run's first group. A run is a chunk of channels, at one phase of the column stride."""
-    columns: Array
-    """Each group's column, over the stride."""
-    addresses: Array
-    """Where each event's row starts, among those of one tap."""
-    values: Array
-    layout: Array
-    """The channels, how many make a chunk, and how many taps go by at once."""
+    corners: Array
+    """Where each output pixel's window starts in one image, and last where the next image does."""
+    chunks: Array
+    """[n, 3]: each chunk's place in a window, its first row of weights, and its length."""
 
-
-@intrinsic
-def _pack(_: Any, addresses: Any, values: Any, at: Any, vector: Any, first: Any, step: Any) -> Any:
-    """Write from `at` the lanes that are not zero, with addresses `first` + lane × `step`. Returns how many."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        at, vector, word = arguments[2], arguments[3], WORDS.element
-        first, step = (repeated(builder, builder.trunc(x, word)) for x in arguments[4:])
-        places = builder.add(first, builder.mul(WORDS(list(range(LANES))), step))
-        mask = builder.fcmp_ordered("!=", vector, FLOATS(0))
-        for index, (lanes, suffix) in enumerate([(places, "v16i32"), (vector, "v16f32")]):
-            target = address(context, builder, signature.args[index], arguments[index], at)
-            if HAS_AVX512:  # packing straight into memory is slow on some CPUs
-                packed = call(builder, f"x86.avx512.mask.compress.{suffix}", lanes.type, lanes, lanes.type(None), mask)
-                builder.store(packed, target, align=1)
-            else:
-                call(builder, f"masked.compressstore.{suffix}", ir.VoidType(), lanes, target, mask)
-        return builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), at.type)
-
-    n = types.intp
-    return n(addresses, values, n, vector, n, n), generate
-
-
-@serial
-def _list_lines(x: Array, events: tuple, stride: int, row_length: int, first: int, end: int) -> None:
-    starts, columns, addresses, values, (channels, chunk, _) = events
-    width, count = x.shape[1] // channels, first * (len(values) // len(x))
-    for line in range(first, end):
-        for index in range(starts.shape[1] - 1):
-            starts[line, index] = count // _GROUP
-            low, phase = index // stride * chunk, index % stride
-            high = min(channels, low + chunk)
-            for column in range((width - phase + stride - 1) // stride):
-                pixel, group = (line * width + column * stride + phase) * channels, count >> 2
-                for c in range(low, high, LANES):
-                    count += _pack(addresses, values, count, load(x, pixel + c, high - c), c * row_length, row_length)
-                store(addresses, count, LANES, splat(0))
-                store(values, count, LANES, splat(0))
-                count = (count + _GROUP - 1) & -_GROUP
-                for j in range(0, high - low, _GROUP * LANES):
-                    store(columns, group + (j >> 2), LANES, splat(column))
-        starts[line, -1] = count // _GROUP
-
-
-@threaded
-def _list(x: Array, starts: Array, columns: Array, addresses: Array, values: Array, layout: Array, plan: Array) -> None:
-    for task in prange(plan[0]):
-        part, parts, events = np.intp(task), plan[0], (starts, columns, addresses, values, layout)
-        _list_lines(x, events, plan[1], plan[2], len(x) * part // parts, len(x) * (part + 1) // parts)
-
-
-def list_events(x: Array, table: Table, window: Window, density: float) -> Events:
-    """The events of contiguous bytes [N, H, W, C], laid out for this layer. `density` only steers the speed."""
-    (images, height, width, channels), row_length = x.shape, table.rows.shape[2]
-    near = _NEAR_WEIGHT_BYTES // (row_length * table.rows.itemsize)
-    chunks = max(1, round(channels / max(near, 3 / max(density, 1e-3))))  # short chunks leave the groups half empty
-    chunk = LANES * math.ceil(channels / (chunks * LANES))
-    adjacent = window.column_stride == window.column_dilation == 1
-    layout = np.array([channels, chunk, window.wide if adjacent and window.wide * channels <= near else 1])
-    room = images * height * _GROUP * (width * math.ceil(channels / _GROUP) + LANES)  # whole vectors are written
-    starts = np.empty((images * height, math.ceil(channels / chunk) * window.column_stride + 1), np.int64)
-    lists = empty_array((2 * room + room // _GROUP,), np.int32)
-    columns, addresses, values = lists[2 * room :], lists[:room], lists[room : 2 * room].view(np.float32)
-    plan = np.array([torch.get_num_threads(), window.column_stride, row_length])
-    run(_list, x.reshape(images * height, -1), starts, columns, addresses, values, layout, plan)
-    return Events(starts.reshape(images, height, -1), columns, addresses, values, layout)
-
-
-@intrinsic
-def _add_groups(_: Any, sums: Any, rows: Any, columns: Any, addresses: Any, values: Any, gate: Any, place: Any) -> Any:
-    """Add a run's rows into one line of `sums`. With a `gate`, returns the sum of the values that went through it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def element(argument: int, index: Any) -> Any:
-            return builder.gep(
-                context.make_array(signature.args[argument])(context, builder, arguments[argument]).data, [index]
-            )
-
-        def lanes(start: Any, offset: Any) -> Any:
-            return builder.bitcast(builder.gep(start, [offset]), vector.as_pointer())
-
-        def add_rows(target: Any, terms: list[Any], offset: Any, size: int) -> None:
-            for j in range(0, size, LANES):
-                total = builder.load(lanes(target, n(j)), align=1)
-                for row, factor in terms:
-                    weights = builder.load(lanes(row, builder.add(offset, n(j))), align=1)
-                    total = call(builder, f"fmuladd.v{LANES}{number.intrinsic_name}", vector, factor, weights, total)
-                builder.store(total, lanes(target, n(j)), align=1)
-
-        def add_group(group: Any, size: int) -> None:
-            events = [builder.add(builder.mul(group, n(_GROUP)), n(k)) for k in range(_GROUP)]
-            factors = [builder.load(element(4, event)) for event in events]
-            starts = [element(1, builder.add(base, builder.sext(builder.load(element(3, x)), n))) for x in events]
-            terms = [(row, repeated(builder, builder.fpext(x, number))) for row, x in zip(starts, factors, strict=True)]
-            column = builder.add(builder.sext(builder.load(element(2, group)), n), shift)
-            with cgutils.for_range(builder, taps) as tap:
-                x = builder.sub(column, tap.index)
-                with builder.if_then(builder.icmp_unsigned("<", x, length), likely=True):
-                    pixel = builder.add(origin, x)
-                    is_open = (
-                        cgutils.as_bool_bit(builder, builder.load(element(5, pixel))) if gated else cgutils.true_bit
-                    )
-                    with builder.if_then(is_open):
-                        add_rows(element(0, builder.mul(pixel, n(size))), terms, builder.mul(tap.index, pitch), size)
-                        for factor in factors * gated:
-                            builder.store(builder.add(builder.load(passed), builder.fptosi(factor, n)), passed)
-
-        first, end, origin, shift, length, base, taps, pitch, width = cgutils.unpack_tuple(builder, arguments[6])
-        n, number, gated = first.type, context.get_data_type(sums.dtype), gate != types.none
-        vector, passed = ir.VectorType(number, LANES), cgutils.alloca_once_value(builder, n(0))
-        for size in _WIDTHS:
-            with (
-                builder.if_then(builder.icmp_signed("==", width, n(size))),
-                cgutils.for_range(builder, end, first) as loop,
-            ):
-                add_group(loop.index, size)
-        return builder.load(passed)
-
-    return types.intp(sums, rows, columns, addresses, values, gate, types.UniTuple(types.intp, 9)), generate
+    @classmethod
+    @lru_cache(maxsize=256)
+    def of(cls, window: Window, shape: tuple[int, ...], pool: tuple[int, ...] | None = None) -> "Reach":
+        """For padded images of `shape` [H, W, C]. With a `pool` (side, rows, columns), each square's pixels adjoin."""
+        (height, width, channels), w = shape, window
+        side, rows, columns = pool or (1, w.out_height, w.out_width)
+        # A square that overhangs the edge takes the last pixel again.
+        y = np.arange(rows * side).clip(max=w.out_height - 1).reshape(-1, 1, side, 1) * w.row_stride
+        x = np.arange(columns * side).clip(max=w.out_width - 1).reshape(1, -1, 1, side) * w.column_stride
+        taps = w.wide if w.column_dilation == 1 else 1
+        run = taps * channels
+        length = LANES * math.ceil(run / math.ceil(run / CHUNK) / LANES) if run else 1
+        chunks = [
+            (place + start, (i * w.wide + j) * channels + start, min(length, run - start))
+            for i in range(w.tall)
+            for j in range(0, w.wide, taps)
+            for place in [(i * w.row_dilation * width + j * w.column_dilation) * channels]
+            for start in range(0, run, length)
+        ]
+        return cls(np.append(y * width + x, height * width) * channels, np.array(chunks, np.intp).reshape(-1, 3))
 
 
 @inlined
-def propagate_lines(events: tuple, rows: Array, window: Array, sums: Array, lines: tuple, gate: Any) -> int:
-    """Add into `sums` [pixels, block width] for the range `lines` of output lines, which run on across images."""
-    starts, columns, addresses, values, (channels, _, taps) = events
-    tall, wide, row_stride, stride, top, left, row_dilation, dilation, out_height, out_width = window
-    width, passed = rows.shape[1], 0
-    for i in range(tall):
-        for j in range(0, wide, taps):
-            phase, base = (j * dilation - left) % stride, (i * wide + j) * channels * width
-            shift = (phase + left - j * dilation) // stride
-            for index in range(phase, starts.shape[2] - 1, stride):
-                image, y = divmod(lines[0], out_height)
-                for origin in range(0, (lines[1] - lines[0]) * out_width, out_width):
-                    line = y * row_stride - top + i * row_dilation
-                    if 0 <= line < starts.shape[1]:
-                        first, end = starts[image, line, index], starts[image, line, index + 1]
-                        place = first, end, origin, shift, out_width, base, taps, channels * width, width
-                        passed += _add_groups(sums, rows, columns, addresses, values, gate, place)
-                    image, y = (image + 1, 0) if y + 1 == out_height else (image, y + 1)
-    return passed
+def locate(offsets: Array, corners: Array, first: int, pixels: int) -> None:
+    """Fill `offsets` for output pixels from `first` on, which run on across images. Any spare ones repeat the last."""
+    image, index = divmod(first, len(corners) - 1)
+    for pixel in range(len(offsets)):
+        offsets[pixel] = image * corners[-1] + corners[index]
+        if pixel + 1 < pixels:
+            image, index = (image + 1, 0) if index + 2 == len(corners) else (image, index + 1)
+
+
+@intrinsic
+def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, chunks: Any, place: Any) -> Any:
+    """Add the events of `chunks` into `sums` [pixels, width], and return how many there were.
+
+    `place` is the pixels, what to add to their offsets, the number of the first of `rows`, and the width.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sums, source, offsets, rows, chunks = (
+            context.make_array(kind)(context, builder, array)
+            for kind, array in zip(signature.args[:5], arguments, strict=False)
+        )
+        pixels, origin, first_row, width = cgutils.unpack_tuple(builder, arguments[5])
+        n, number = pixels.type, context.get_data_type(signature.args[0].dtype)
+        vector, events = ir.VectorType(number, LANES), cgutils.alloca_once_value(builder, n(0))
+        last_chunk = builder.sub(source.nitems, n(CHUNK))
+
+        def vectors(array: Any, row: Any, size: int) -> list[Any]:
+            start = builder.gep(array.data, [builder.mul(row, n(size))])
+            return [builder.bitcast(builder.gep(start, [n(j)]), vector.as_pointer()) for j in range(0, size, LANES)]
+
+        def bits_at(at: Any, length: Any) -> Any:
+            start = builder.select(builder.icmp_signed("<", at, last_chunk), at, last_chunk)
+            values = builder.load(builder.bitcast(builder.gep(source.data, [start]), BYTES.as_pointer()), align=1)
+            bits = builder.bitcast(builder.icmp_unsigned("!=", values, BYTES(None)), n)
+            wanted = builder.lshr(n(-1), builder.sub(n(CHUNK), length))
+            return builder.and_(builder.lshr(bits, builder.sub(at, start)), wanted)
+
+        def add_chunk(totals: list[Any], at: Any, row: Any, length: Any) -> None:
+            bits = bits_at(at, length)
+            left = cgutils.alloca_once_value(builder, bits)
+            builder.store(builder.add(builder.load(events), builder.ctpop(bits)), events)
+            with builder.if_then(builder.icmp_unsigned("!=", bits, n(0))):
+                loop, done = builder.append_basic_block(), builder.append_basic_block()
+                builder.branch(loop)
+                builder.position_at_end(loop)
+                bits = builder.load(left)
+                index = builder.cttz(bits, cgutils.true_bit)
+                count = builder.uitofp(builder.load(builder.gep(source.data, [builder.add(at, index)])), number)
+                weights = vectors(rows, builder.add(row, index), len(totals) * LANES)
+                for total, weight in zip(totals, weights, strict=True):
+                    terms = repeated(builder, count), builder.load(weight, align=1), builder.load(total)
+                    builder.store(call(builder, f"fmuladd.v{LANES}{number.intrinsic_name}", vector, *terms), total)
+                bits = builder.and_(bits, builder.sub(bits, n(1)))
+                builder.store(bits, left)
+                builder.cbranch(builder.icmp_unsigned("!=", bits, n(0)), loop, done)
+                builder.position_at_end(done)
+
+        def add_pixel(pixel: Any, size: int) -> None:
+            corner = builder.add(origin, builder.load(builder.gep(offsets.data, [pixel])))
+            targets = vectors(sums, pixel, size)
+            totals = [cgutils.alloca_once_value(builder, builder.load(target, align=1)) for target in targets]
+            with cgutils.for_range(builder, builder.extract_value(chunks.shape, 0)) as loop:
+                fields = builder.gep(chunks.data, [builder.mul(loop.index, n(3))])
+                at, row, length = (builder.load(builder.gep(fields, [n(i)])) for i in range(3))
+                row = builder.sub(row, first_row)
+                add_chunk(totals, builder.add(corner, at), row, length)
+            for total, target in zip(totals, targets, strict=True):
+                builder.store(builder.load(total), target, align=1)
+            # Each of the first pixels fetches a row of the next chunk.
+            if size > 4 * LANES:
+                with builder.if_then(builder.icmp_signed("<", pixel, n(CHUNK))):
+                    row, length = (builder.load(builder.gep(chunks.data, [n(i)])) for i in (1, 2))
+                    for line in vectors(
+                        rows, builder.add(builder.add(builder.sub(row, first_row), length), pixel), size
+                    ):
+                        fetch(builder, line)
+
+        for size in _WIDTHS:
+            with builder.if_then(builder.icmp_signed("==", width, n(size))), cgutils.for_range(builder, pixels) as loop:
+                add_pixel(loop.index, size)
+        return builder.load(events)
+
+    return types.intp(sums, source, offsets, rows, chunks, types.UniTuple(types.intp, 4)), generate
+
+
+@inlined
+def chunks_at_once(chunks: Array, width: int) -> int:
+    return max(1, _NEAR_WEIGHTS // (chunks[0, 2] * width))
+
+
+@inlined
+def add_windows(sums: Array, source: Array, offsets: Array, rows: Array, chunks: Array, tile: tuple) -> int:
+    """`add_events` for whole windows. `tile` is the pixels, and what to add to their offsets."""
+    events, step = 0, chunks_at_once(chunks, rows.shape[1])
+    for start in range(0, len(chunks), step):
+        place = tile[0], tile[1], 0, rows.shape[1]
+        events += add_events(sums, source, offsets, rows, chunks[start : start + step], place)
+    return events
 
 
 @threaded
-def _propagate(
-    starts: Array,
-    columns: Array,
-    addresses: Array,
-    values: Array,
-    layout: Array,
-    rows: Array,
-    window: Array,
-    gate: Array,
-    sums: Array,
-    passed: Array,
-) -> None:
-    height = window[8]
-    for task in prange(len(passed)):
-        block, image = divmod(np.intp(task), len(gate))
-        events, lines = (starts, columns, addresses, values, layout), (image * height, (image + 1) * height)
-        passed[task] = propagate_lines(events, rows[block], window, sums[block, image], lines, gate[image])
+def _propagate(source: Array, offsets: Array, rows: Array, chunks: Array, sums: Array, events: Array) -> None:
+    for task in prange(events.size):
+        block, index = divmod(np.intp(task), events.shape[1])
+        first = index * _SIMULATED_TILE
+        tile = min(_SIMULATED_TILE, len(offsets) - first), 0
+        events[block, index] += add_windows(sums[block, first:], source, offsets[first:], rows[block], chunks, tile)
 
 
 def propagate(counts: Tensor, table: Table, window: Window, gate: Tensor | None = None) -> tuple[Tensor, int]:
@@ -263,14 +242,16 @@ def propagate(counts: Tensor, table: Table, window: Window, gate: Tensor | None 
     Output pixels where the booleans `gate` [N, H, W] are false receive nothing.
     """
     (blocks, _, width), shape = table.rows.shape, (len(counts), window.out_height, window.out_width)
-    sums, passed, additions = (
-        np.zeros((blocks, *shape, width), table.rows.dtype),
-        np.empty(blocks * len(counts), np.int64),
-        0,
-    )
-    gate = torch.ones(shape, dtype=torch.bool) if gate is None else gate.reshape(shape).contiguous()
+    counts = functional.pad(counts, (0, 0, window.left, window.left, window.top, window.top))
+    corners, chunks = Reach.of(window, tuple(counts.shape[1:]))
+    opened: Any = slice(None) if gate is None else gate.flatten().numpy()
+    offsets = (np.arange(len(counts))[:, None] * corners[-1] + corners[:-1]).ravel()[opened]
+    reached = np.zeros((blocks, len(offsets), width), table.rows.dtype)
+    events, spikes = np.zeros((blocks, -(-len(offsets) // _SIMULATED_TILE)), np.int64), counts.flatten()
+    source = torch.zeros(len(spikes) + CHUNK, dtype=torch.bool)
     for sent in range(int(counts.max())):
-        events = list_events((counts > sent).contiguous().view(torch.uint8).numpy(), table, window, 0.1)
-        launch(_propagate, *events, table.rows, np.array(window), gate, sums, passed)
-        additions += int(passed[: len(counts)].sum()) * table.outputs
-    return torch.from_numpy(sums).movedim(0, 3).flatten(3)[..., : table.outputs], additions
+        torch.gt(spikes, sent, out=source[:-CHUNK])
+        launch(_propagate, source.view(torch.uint8), offsets, table.rows, chunks, reached, events)
+    sums = np.zeros((math.prod(shape), blocks, width), reached.dtype)
+    sums[opened] = reached.swapaxes(0, 1)
+    return torch.from_numpy(sums).view(*shape, -1)[..., : table.outputs], int(events[0].sum()) * table.outputs

@@ -241,6 +241,12 @@ def suits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     return fits and served and min(x.shape[2:]) >= 3 and pixels >= 512 and pixels * widths.numel() >= 2**22
 
 
+def cost(x: Tensor) -> float:
+    """The time in float32 over that of direct sums, as fitted on Intel's AVX-512. Part of it is fixed: the weights'."""
+    pixels = x.shape[0] * x.shape[2] * x.shape[3]
+    return (0.42 + 400 / pixels) * 16 * _Layout(x.movedim(1, -1)).tiles / pixels
+
+
 def forward(x: Tensor, weight: Tensor) -> Tensor:
     """x [N, C, H, W] and weight [K, C, 3, 3], with stride 1 and padding 1."""
     return _apply(_rows(x), _rows(weight).float(), False)

@@ -12,27 +12,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deepspike.kernels.cpu.address_events import CACHED_WEIGHT_BYTES, Events, Table, Window, list_events
+from deepspike.kernels.cpu.address_events import (
+    CACHED_WEIGHT_BYTES,
+    CHUNK,
+    Reach,
+    Table,
+    Window,
+    density_of,
+    event_cost,
+)
 from deepspike.kernels.cpu.engine import tiles
 from deepspike.kernels.cpu.engine.attention import memories
 from deepspike.kernels.cpu.engine.maps import padded
 from deepspike.kernels.cpu.engine.sums import SLACK
-from deepspike.kernels.cpu.launch import run, small
+from deepspike.kernels.cpu.launch import run
 from deepspike.kernels.cpu.simd import LANES
 from deepspike.kernels.dynamics import PASS, Dynamics
 from deepspike.kernels.memory import empty_array
 
 Array = np.ndarray
 
-EVENTS_BELOW = 0.22
-"""The share of active inputs at which events and dense sums cost the same, on Intel's AVX-512."""
 _GROUP = 24  # a multiple of each number of pixels that the dense loops take at once
 _TILE_FLOATS = 6144
-_EVENT_TILE_FLOATS = 16384  # a longer tile uses each run of weights more often while it is in the cache
-_SAMPLED = 512
+_EVENT_TILE_FLOATS = 32768  # a longer tile uses each chunk of weights more often while it is in the cache
 
-_NO_BYTES, _NO_WORDS, _NO_FLOATS = (np.empty(0, dtype) for dtype in (np.uint8, np.int32, np.float32))
-_NO_EVENTS = Events(np.empty((0, 0, 0), np.int64), _NO_WORDS, _NO_WORDS, _NO_FLOATS, np.zeros(3, np.int64))
+_NO_BYTES, _NO_FLOATS = (np.empty(0, dtype) for dtype in (np.uint8, np.float32))
 _NO_TABLE = np.empty((0, 0, 0), np.float32)
 
 _window = lru_cache(maxsize=1024)(Window.of)
@@ -47,6 +51,10 @@ class Weights(NamedTuple):
     stride: tuple[int, ...] = (1, 1)
     padding: tuple[int, ...] = (0, 0)
     heads: int = 0
+    pool: int = 1
+    """The side of the squares over which the sums are max-pooled."""
+    overhang: bool = False
+    """Whether squares that overhang the far edges count."""
 
     @classmethod
     def of(cls, weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...], depthwise: bool) -> "Weights":
@@ -72,6 +80,11 @@ class Weights(NamedTuple):
     def window(self, size: Any) -> Window:
         """The geometry on maps of this height and width."""
         return _window(size, self.table.kernel, self.stride, self.padding)
+
+    def size_after(self, size: Any) -> tuple[int, ...]:
+        """The height and width of the neurons, for maps of this size."""
+        sums = self.window(size)[-2:]
+        return sums if self.pool == 1 else tuple((n + (self.pool - 1) * self.overhang) // self.pool for n in sums)
 
     def by_output(self, *tables: Tensor) -> Array:
         """Tables [1 or T, K] stacked, and with a spare vector."""
@@ -100,37 +113,30 @@ def _by_type(x: Array | None) -> tuple[Array, Array]:
     return (x.ravel(), _NO_FLOATS) if x.itemsize == 1 else (_NO_BYTES, x.ravel())
 
 
-@small
-def _density(spikes: Array) -> float:
-    """The share that is not zero, from a sample."""
-    step = max(1, len(spikes) // _SAMPLED)
-    while math.gcd(step, len(spikes)) > 1:  # or the sample would keep to a few channels or columns
-        step += 1
-    sample = spikes[::step]
-    return np.count_nonzero(sample) / len(sample)
-
-
-def _prepare(maps: Array, weights: Weights, window: Window) -> tuple[int, Array, Events]:
-    """The method, the source as it needs it, and the events."""
+def _prepare(maps: Array, weights: Weights) -> tuple[int, Array]:
+    """The method, and the source as it needs it."""
     method = weights.method
-    if method == tiles.DENSE and maps.itemsize == 1 and (density := _density(maps.ravel())) < EVENTS_BELOW:
-        return tiles.EVENTS, maps, list_events(maps, weights.table, window, density)
     if method == tiles.DENSE_BYTES:
         fours = np.pad(maps, [(0, 0)] * 3 + [(0, -maps.shape[3] % 4)]) if maps.shape[3] % 4 else maps
-        return method, padded(fours, weights.padding, np.uint8).view(np.float32), _NO_EVENTS
+        return method, padded(fours, weights.padding, np.uint8).view(np.float32)
     if method == tiles.DEPTHWISE:
-        return method, padded(maps, weights.padding, maps.dtype, SLACK * maps.shape[3] + LANES), _NO_EVENTS
-    return method, padded(maps, weights.padding, np.float32), _NO_EVENTS
+        return method, padded(maps, weights.padding, maps.dtype, SLACK * maps.shape[3] + LANES)
+    if method != tiles.DENSE or maps.itemsize > 1:
+        return method, padded(maps, weights.padding, np.float32)
+    pays = maps.size >= CHUNK and event_cost(density_of(maps.ravel()), weights.table.rows.shape[2]) < 1
+    return tiles.EVENTS if pays else method, padded(maps, weights.padding, np.uint8)
 
 
-def _tiling(method: int, weights: Weights, window: Window, images: int, threads: int) -> tuple[int, bool, int]:
-    """The last three fields of a `Plan`."""
-    pixels, rows = images * window.out_height * window.out_width, weights.table.rows
+def _tiling(method: int, weights: Weights, images: int, each: int, threads: int) -> tuple[int, bool, int]:
+    """The last three fields of a `Plan`, for images of `each` pixels of neurons."""
+    pixels, rows = images * each, weights.table.rows
     if method == tiles.HEADS:
-        return pixels // images, False, weights.table.outputs // weights.heads
-    blocks, _, width = rows.shape
-    floats, unit = (_EVENT_TILE_FLOATS, window.out_width) if method == tiles.EVENTS else (_TILE_FLOATS, _GROUP)
-    count = math.ceil(pixels * width / floats)
+        return each, False, weights.table.outputs // weights.heads
+    (blocks, _, width), pooled = rows.shape, weights.pool**2
+    floats, unit = (
+        (_EVENT_TILE_FLOATS, 1) if method == tiles.EVENTS else (_TILE_FLOATS, _GROUP // math.gcd(_GROUP, pooled))
+    )
+    count = math.ceil(pixels * pooled * max(width, 64 * (method == tiles.EVENTS)) / floats)
     count += -count % threads if blocks % threads else 0
     return unit * math.ceil(pixels / (count * unit)), rows.nbytes > CACHED_WEIGHT_BYTES, width
 
@@ -147,17 +153,18 @@ def respond(
 
     `state` is the potentials before, None to start from rest, or False if they are not wanted afterwards either.
     """
-    table, window, threads = weights.table, weights.window(x.shape[2:4]), torch.get_num_threads()
-    shape = steps, x.shape[1], window.out_height, window.out_width, table.outputs
-    method, source, events = _prepare(x.reshape(-1, *x.shape[2:]), weights, window)
+    table, size, threads = weights.table, weights.size_after(x.shape[2:4]), torch.get_num_threads()
+    shape = steps, x.shape[1], *size, table.outputs
+    method, source = _prepare(x.reshape(-1, *x.shape[2:]), weights)
     currents = empty_array(shape, np.float32) if want_currents else None
     spikes = None if response.dynamics.firing == PASS else empty_array(shape, np.uint8)
     after = None if state is False else empty_array(shape[1:], np.float32)
-    sizes = *x.shape[:2], *source.shape[1:], table.outputs, *_tiling(method, weights, window, x.shape[1], threads)
+    tiling = _tiling(method, weights, x.shape[1], size[0] * size[1], threads)
+    sizes = *x.shape[:2], *source.shape[1:], *table.kernel, weights.pool**2, table.outputs, *tiling
     run(
         tiles.run_tiles,
         *_by_type(source),
-        *events,
+        *Reach.of(weights.window(x.shape[2:4]), source.shape[1:], (weights.pool, *size)),
         table.rows,
         response.table,
         _NO_TABLE if response.thresholds is None else response.thresholds,
@@ -168,7 +175,6 @@ def respond(
         _by_type(None if state is False else state)[1],
         _by_type(after)[1],
         _numbers(tiles.Plan(method, steps, *sizes)),  # type: ignore[call-arg]
-        _numbers(window),
         _constants(response.dynamics),
         threads,
     )

@@ -9,11 +9,11 @@ import numpy as np
 from numba import prange
 
 from deepspike.kernels import dynamics as k
-from deepspike.kernels.cpu.address_events import propagate_lines
+from deepspike.kernels.cpu.address_events import add_windows, locate
 from deepspike.kernels.cpu.engine.sums import SLACK, dense, depthwise
 from deepspike.kernels.cpu.launch import aligned_floats, inlined, serial, threaded
 from deepspike.kernels.cpu.neuron import charge, fire, reset
-from deepspike.kernels.cpu.simd import LANES, load, multiply_add, prefetch, splat, store
+from deepspike.kernels.cpu.simd import LANES, load, multiply_add, prefetch, splat, store, where
 from deepspike.kernels.dynamics import Dynamics
 
 Array = np.ndarray
@@ -31,7 +31,7 @@ HEADS: Final = 5
 
 
 class Plan(NamedTuple):
-    """A call's sizes. The source is [`source_steps`, images, `height`, `width`, `channels`], padded if dense."""
+    """A call's sizes. The source is [`source_steps`, images, `height`, `width`, `channels`], with its padding."""
 
     method: int
     steps: int
@@ -40,6 +40,10 @@ class Plan(NamedTuple):
     height: int
     width: int
     channels: int
+    tall: int
+    wide: int
+    pooled: int
+    """How many pixels' sums compete for each neuron."""
     outputs: int
     tile: int
     blocks_outermost: int
@@ -132,34 +136,42 @@ def _copy(source: Array, source_at: tuple, target: Array, target_at: tuple, pixe
             store(target, target_at[0] + pixel * target_at[1] + j, used - j, value)
 
 
+@inlined
+def _keep_largest(sums: Array, pixels: int, pooled: int, width: int) -> None:
+    """Max-pool each run of `pooled` pixels, in place."""
+    for pixel in range(pixels):
+        for j in range(0, width, LANES):
+            best = load(sums, pixel * pooled * width + j, LANES)
+            for rival in range(pixel * pooled + 1, (pixel + 1) * pooled):
+                value = load(sums, rival * width + j, LANES)
+                best = where(value > best, value, best)
+            store(sums, pixel * width + j, LANES, best)
+
+
 @serial
 def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbers: tuple, share: tuple) -> None:
-    source_bytes, source_floats, events, rows = sources
-    sizes, window, constants = numbers
+    source_bytes, source_floats, corners, chunks, rows = sources
+    sizes, constants = numbers
     before, after = states
-    method, steps, source_steps, images, height, width, channels, total, tile, blocks_outermost, span = sizes
-    tall, wide, row_stride, column_stride, _, _, _, _, out_height, out_width = window
+    method, steps, source_steps, images, height, width, channels, tall, wide, pooled, total = sizes[:11]
+    tile, blocks_outermost, span = sizes[11:]
     firing, leak, decay_input, threshold, rest, soft_reset, levels, join = constants
     d = Dynamics(
         int(firing), leak, int(decay_input), threshold, rest, int(soft_reset), 1, 0, 0.0, int(levels), 1, int(join), 0
     )
     remembers = d.firing == k.SPIKE or (d.firing != k.PASS and d.leak < 1)
     blocks, block_width = (total + span - 1) // span, rows.shape[2]
-    all_pixels, step_size = images * out_height * out_width, images * height * width * channels
+    all_pixels, step_size = images * (len(corners) - 1) // pooled, images * height * width * channels
     tiles = (all_pixels + tile - 1) // tile
-    sums, potentials = aligned_floats((tile + SLACK) * block_width), aligned_floats(tile * block_width)
-    offsets = np.zeros(tile + SLACK, np.intp)
+    sums, potentials = aligned_floats((tile * pooled + SLACK) * block_width), aligned_floats(tile * block_width)
+    offsets, widened = np.zeros(tile * pooled + SLACK, np.intp), aligned_floats(0)
     part, parts = share
     for task in range(blocks * tiles * part // parts, blocks * tiles * (part + 1) // parts):
         block, index = divmod(task, tiles) if blocks_outermost else (task % blocks, task // blocks)
         first, column = index * tile, block * span
         pixels, used = min(tile, all_pixels - first), min(span, total - column)
-        image, y, x = first // (out_height * out_width), first // out_width % out_height, first % out_width
-        for pixel in range(pixels):
-            offsets[pixel] = ((image * height + y * row_stride) * width + x * column_stride) * channels
-            x += 1
-            if x == out_width:
-                image, y, x = (image + 1, 0, 0) if y + 1 == out_height else (image, y + 1, 0)
+        summed = pixels * pooled
+        locate(offsets, corners, first * pooled, summed)
         in_layer, in_tile = (first * total + column, total), (np.intp(0), block_width)
         if len(before):
             _copy(before, in_layer, potentials, in_tile, pixels, used)
@@ -171,10 +183,9 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
             if t >= source_steps:
                 pass  # a still image's sums stand
             elif method == EVENTS:
-                for j in range(0, pixels * block_width, LANES):
+                for j in range(0, summed * block_width, LANES):
                     store(sums, j, LANES, splat(0))
-                line = (t * all_pixels + first) // out_width
-                propagate_lines(events, rows[block], window, sums, (line, line + pixels // out_width), None)
+                add_windows(sums, source_bytes, offsets, rows[block], chunks, (summed, origin))
             elif method == GIVEN:
                 _copy(source_floats, (origin + in_layer[0], total), sums, in_tile, pixels, used)
             elif method == DEPTHWISE and len(source_bytes):
@@ -182,12 +193,21 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
             elif method == DEPTHWISE:
                 depthwise(sums, source_floats, offsets, rows[block], (pixels, origin + column, used), box)
             else:
-                chosen, run = block, wide * channels
+                chosen, run, floats = block, wide * channels, source_floats
+                if len(source_bytes):  # widening them here keeps the floats in the cache
+                    low, end = offsets[0], offsets.max() + (tall - 1) * width * channels + run
+                    if len(widened) < end - low + LANES:
+                        widened = aligned_floats(2 * (end - low + LANES))
+                    for j in range(0, end - low, LANES):
+                        store(widened, j, LANES, load(source_bytes, origin + low + j, end - low - j))
+                    floats, origin = widened, -low
                 if method == HEADS:
                     chosen, run = (t * images + index) * blocks + block, rows.shape[1]
                     origin += block * run
                 reach = tall, run, width * channels
-                dense(sums, source_floats, offsets, rows[chosen], (pixels, origin), reach, method == DENSE_BYTES)
+                dense(sums, floats, offsets, rows[chosen], (summed, origin), reach, method == DENSE_BYTES)
+            if pooled > 1 and t < source_steps:
+                _keep_largest(sums, pixels, pooled, block_width)
             place = t, all_pixels * total, first, pixels, column, used, block_width, total, remembers
             _respond_quickly(layer, outputs, (sums, potentials), place, d)
         if len(after):
@@ -198,11 +218,8 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
 def run_tiles(
     source_bytes: Array,
     source_floats: Array,
-    starts: Array,
-    columns: Array,
-    addresses: Array,
-    values: Array,
-    layout: Array,
+    corners: Array,
+    chunks: Array,
     rows: Array,
     table: Array,
     thresholds: Array,
@@ -214,13 +231,10 @@ def run_tiles(
     before: Array,
     after: Array,
     sizes: Array,
-    window: Array,
     constants: Array,
     parts: int,
 ) -> None:
     for part in prange(parts):
-        sources: Any = source_bytes, source_floats, (starts, columns, addresses, values, layout), rows
+        sources: Any = source_bytes, source_floats, corners, chunks, rows
         layer = table, thresholds, added_bytes, added_floats, joined
-        _run_part(
-            sources, layer, (currents, spikes), (before, after), (sizes, window, constants), (np.intp(part), parts)
-        )
+        _run_part(sources, layer, (currents, spikes), (before, after), (sizes, constants), (np.intp(part), parts))
