@@ -135,3 +135,8 @@ def test_the_short_form_of_neurons_for_onnx_is_exact(name):
         return step.layer(*arguments)
 
     ds.graph.fold(ds.graph.trace(model)).run([images()], visit)
+
+
+def test_a_step_of_one_channel_is_exported(tmp_path):
+    body = ds.nn.Unit(ds.nn.Conv2d(1, 4, 3), ds.nn.BatchNorm(4), ds.nn.IF())
+    ds.export(ds.models.Classifier(body, 4, 5, 1, 2), tmp_path / "step.onnx", torch.randn(3, 2, 1, 8, 8), stream=True)

@@ -121,11 +121,15 @@ def checked_file(model: nn.Module, example: Tensor, notes: dict[str, str], strea
     count = len(tree_leaves(network(shown)))
     outputs = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
     batch, feeds = {0: "batch"}, [{"input": checked.numpy()}]
-    module, arguments, free, state = _Exported(network), (shown,), (batch,), dict[str, Any]()
+    module, state = _Exported(network), dict[str, Any]()
+    arguments: tuple[Any, ...] = (shown,)
+    free: tuple[Any, ...] = (batch,)
     if stream:
         module = step = _ExportedStep(network, shown)
         state = {f"state_{i}": np.zeros((3, *x.shape[1:]), np.float32) for i, x in enumerate(step.zeros)}
-        arguments, free = (shown[:, 0], torch.tensor(0), step.zeros), (batch, None, [batch] * len(state))  # type: ignore[assignment]
+        # A slice's strides would become variables of the graph, and ONNX has no strides.
+        arguments = shown[:, 0].clone(memory_format=torch.contiguous_format), torch.tensor(0), step.zeros
+        free = batch, None, [batch] * len(state)
         feeds = [{"frame": frame.numpy(), "step": np.array(t)} for t, frame in enumerate(checked.unbind(1))]
     kept = [*outputs, *(f"next_{name}" for name in state)]
     proto = _convert(module, arguments, free, [*feeds[0], *state], kept)
