@@ -78,7 +78,7 @@ def build(config: Any, source: Path) -> Model:
     return model
 
 
-def _misfits(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+def misfits(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
     """The keys that only one side has, or whose shapes differ."""
     ours, theirs = ({(key, value.shape) for key, value in side.items()} for side in (model.state_dict(), weights))
     return sorted({key for key, _ in ours ^ theirs})
@@ -88,22 +88,27 @@ def save(model: nn.Module, folder: str | Path) -> None:
     """Write a model from `create_model` or `load` into `folder`, replacing a model saved there."""
     folder = Path(folder)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
-    cure = "Save its state_dict() with safetensors or torch.save instead."
+    cure = "Save its state_dict() with torch.save instead."
     if not isinstance(model, Model) or model.origin is None:
         raise InputError(f"Only a model from create_model or load can be saved by name. {cure}")
     config = describe(model)
+    if not isinstance(model.classes, list | tuple | None) or not isinstance(model.preprocessing, dict | None):
+        raise InputError(
+            "model.classes must be a list of names, and model.preprocessing a dictionary, such as "
+            "dataclasses.asdict of a Preprocessing."
+        )
     config["arguments"] = config["arguments"] | {"time_steps": model.input.time_steps}
     try:
         text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
     except TypeError as error:
         raise InputError(
-            f"A model built with code of your own cannot be saved by name ({error}). Give a built-in neuron "
-            f'as a table, such as neuron={{"kind": "lif", "tau": 3.0}}. Or: {cure}'
+            f"A model built with code of your own cannot be saved by name ({error}). {cure} A built-in neuron "
+            'can be saved if it is given as a table, such as neuron={"kind": "lif", "tau": 3.0}.'
         ) from None
     weights = {key: value.detach().cpu().contiguous() for key, value in model.state_dict().items()}
     with torch.device("meta"):
         rebuilt = build(json.loads(text), folder / CONFIG)
-    if repr(rebuilt) != repr(model) or _misfits(rebuilt, weights):
+    if repr(rebuilt) != repr(model) or misfits(rebuilt, weights):
         raise InputError(f"This model was altered after create_model, so it would load differently. {cure}")
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_file, replacing(folder / WEIGHTS) as weights_file:
@@ -112,15 +117,26 @@ def save(model: nn.Module, folder: str | Path) -> None:
 
 
 def read_config(folder: Path) -> Any:
+    if folder.is_file() and (folder.parent / WEIGHTS).is_file():
+        raise InputError(f"{folder} is a file, and a saved model is a whole folder. Give {folder.parent}.")
     for name in CONFIG, WEIGHTS:
         if not (folder / name).is_file():
-            raise InputError(f"{folder} is not a saved model: it has no {name}. Give a folder from train or import.")
+            raise InputError(
+                f"{folder} is not a saved model: it has no {name}. Give a folder from train, convert or import."
+            )
     if (folder / CONFIG).stat().st_size > _MAX_CONFIG_BYTES:
         raise InputError(f"{folder / CONFIG} is over {_MAX_CONFIG_BYTES >> 20} MiB, so it is no model's config.")
     try:
         return json.loads((folder / CONFIG).read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{folder / CONFIG} is not valid JSON ({error}). Restore the file.") from None
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
 
 
 def _is_hub_name(name: str | Path) -> bool:
@@ -144,14 +160,11 @@ def load(folder: str | Path) -> Any:
     """The model saved in `folder`, or in a Hugging Face repository "owner/name"; on the CPU, in evaluation mode."""
     folder = _download(str(folder)) if _is_hub_name(folder) else Path(folder)
     config = read_config(folder)
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{folder / WEIGHTS} is truncated or damaged ({error}). Copy it again.") from None
+    weights = read_safetensors(folder / WEIGHTS)
     with torch.device("meta"):
         model = build(config, folder / CONFIG)
-    if misfits := _misfits(model, weights):
-        raise InputError(f"{folder / WEIGHTS} does not fit the model in {CONFIG}, at {some_of(misfits)}.")
+    if keys := misfits(model, weights):
+        raise InputError(f"{folder / WEIGHTS} does not fit the model in {CONFIG}, at {some_of(keys)}.")
     # Each tensor keeps the dtype that it was saved in, and takes the memory layout that its layer chose.
     for key, slot in model.state_dict().items():
         weights[key] = torch.empty_like(slot, device="cpu", dtype=weights[key].dtype).copy_(weights[key])

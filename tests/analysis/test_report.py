@@ -78,3 +78,11 @@ def test_of_many_classes_the_confusion_matrix_shows_the_confused():
     axes = plots.confusion(pairs).axes[0]
     names = [label.get_text() for label in axes.get_yticklabels()]
     assert len(names) == 30 and axes.images[0].get_array()[names.index("400"), names.index("7")] == 4
+
+
+def test_images_without_labels_are_profiled_but_not_scored(folders, capsys, tmp_path):
+    images, page = folders[1] / CLASSES[0], tmp_path / "page.html"
+    assert main(["report", str(folders[0]), "--data", str(images), "--out", str(page), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["samples"], result["split"]) == (3, "unlabelled") and "top1" not in result
+    assert "Not scored" in page.read_text("utf-8")

@@ -13,6 +13,7 @@ from PIL import Image
 
 import deepspike as ds
 from deepspike.cli import main
+from deepspike.training.pretrained import by_name
 
 ANN = "test_resnet"
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (210, 50, 40)}
@@ -100,3 +101,7 @@ def test_bad_input_is_named_and_nothing_is_written(home, capsys, monkeypatch, wo
     name, *rest = words.split()
     assert message in command(capsys, "convert", name, "--data", "photos", "--out", "other", *rest)
     assert not (home / "other").exists()
+
+
+def test_a_timm_model_may_be_named_as_on_the_hub():
+    assert by_name(f"timm/{ANN}", published=False).preprocessing == by_name(ANN, published=False).preprocessing

@@ -149,3 +149,9 @@ def test_policy_changes_most_images(split, channels):
 def test_bad_augmentations_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Augmentation(**options)
+
+
+def test_only_evaluation_batches_can_be_looped_over_without_an_epoch(split):
+    assert [len(labels) for _, labels in Batches(split, PLAIN, 20)] == [20, 3]
+    with pytest.raises(InputError, match=r"batches\.epoch"):
+        iter(Batches(split, PLAIN, 20, augmentation=Augmentation()))

@@ -127,3 +127,10 @@ def test_a_run_of_an_earlier_release_resumes(tmp_path):
     assert main(["train", "--resume", "--epochs", "2", "--out", str(out)]) == 0
     after = (out / "metrics.csv").read_text().splitlines()
     assert after[:2] == before and len(after) == 3
+
+
+def test_settings_that_are_no_dictionary_are_not_blamed_on_a_neuron(tmp_path):
+    model = ds.create_model("sew_tiny")
+    model.preprocessing = ds.data.IMAGENET
+    with pytest.raises(ds.InputError, match="asdict"):
+        ds.save(model, tmp_path)

@@ -240,3 +240,30 @@ def test_the_catalogues(run):
     ).items()
     assert "cifar10" in [recipe["name"] for recipe in run("recipes")["recipes"]]
     assert run("recipes", "sew_imagenet")["epochs"] == 320
+
+
+@pytest.mark.parametrize("flags", [(), ("--image-size", "12", "--pixel-statistics", "imagenet")])
+def test_damaged_photos_are_named_in_one_run(refusal, tmp_path, flags):
+    data = write_images(tmp_path / "photos", COLOURS, 3)
+    damaged = [data / name / "cut.jpg" for name in COLOURS]
+    for file in damaged:
+        file.write_text("<html>")
+    message = refusal("train", "--data", data, "--out", tmp_path / "run", *flags)
+    assert [message.count(str(file)) for file in damaged] == [1, 1, 1]
+
+
+def test_copies_of_a_photo_are_not_on_both_sides_of_the_split(run, tmp_path):
+    data = write_images(tmp_path / "photos", COLOURS, 10)
+    for file in list(data.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"{file.stem} (1)"))
+    result = run("train", "--data", data, "--out", tmp_path / "run", "--model", "sew_tiny", "--epochs", "1")
+    assert result["samples"] == run("eval", tmp_path / "run", "--data", data)["samples"] <= 12
+
+
+def test_near_misses_get_their_own_cure(refusal, trained, photos, tmp_path):
+    (tmp_path / "photos.zip").touch()
+    assert "Unpack it" in refusal("train", "--data", tmp_path / "photos.zip")
+    assert f"Give {trained}." in refusal("predict", trained / "model.safetensors", photos)
+    assert "Check the path" in refusal("predict", trained, tmp_path / "mistyped.jpg")
+    with pytest.raises(ds.InputError, match="Call your own"):
+        ds.training.predict(torch.nn.Flatten(), [photos / "green" / "0.PNG"])

@@ -38,7 +38,7 @@ def evaluate(
     network, task, name, batches = ds.training.open_evaluation(model, data, split)
     with ds.reference(reference):
         running = with_engine(network, engine)
-        scores = {"split": name, "engine": engine} | task.evaluate(running, batches.epoch(0))
+        scores = {"split": name, "engine": engine} | task.evaluate(running, batches)
     lines = [score_line(task, scores)]
     if isinstance(running, Simulated):
         scores["real_valued"] = running.run.real_valued

@@ -4,6 +4,7 @@ from deepspike.data.augmentation import Augmentation
 from deepspike.data.batches import Batches
 from deepspike.data.clips import ClipBatches
 from deepspike.data.images import list_images
+from deepspike.data.loading import Loader
 from deepspike.data.preprocessing import IMAGENET, Preprocessing
 from deepspike.data.recording_files import holds_recordings
 from deepspike.data.recording_sets import open_recordings
@@ -16,6 +17,7 @@ __all__ = [
     "Batches",
     "ClipBatches",
     "Dataset",
+    "Loader",
     "Preprocessing",
     "Split",
     "holds_recordings",

@@ -18,7 +18,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import track
 
-from deepspike.data.batches import run_jobs
+from deepspike.data.loading import run_jobs
 from deepspike.data.recordings import RecordingStore
 from deepspike.errors import InputError
 from deepspike.events import Framing, read_recording

@@ -2,18 +2,22 @@
 
 import os
 import re
+import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from deepspike.data.images import IMAGES, FileKind, ImageSource, scan, walk
+from deepspike.data.images import IMAGES, FileKind, ImageSource, UnreadableImageError, read_image, scan, walk
 from deepspike.data.splits import SPLIT_NAMES, UNLABELLED, Dataset, Split, class_names, listed_classes, nfc
 from deepspike.errors import InputError, some_of
 
 _KEY_BYTES = 8192
 """A file is known by its size and by this much from its middle, so renaming it changes nothing."""
+_SECONDS_TO_SEEK_FAULTS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,26 @@ class FileStore:
         with path.open("rb") as file:
             file.seek(max(0, size - _KEY_BYTES) // 2)
             return f"{size}:{zlib.crc32(file.read(_KEY_BYTES)):08x}"
+
+
+@contextmanager
+def naming_other_faults(split: Split) -> Iterator[None]:
+    """If one of a folder's images proves unreadable, name others too, so that they are not found one run at a time."""
+    try:
+        yield
+    except UnreadableImageError as error:
+        others, deadline = [], time.monotonic() + _SECONDS_TO_SEEK_FAULTS
+        for row in range(len(split.store.paths) if isinstance(split.store, FileStore) else 0):
+            source, name = split.store.fetch(row)
+            try:
+                read_image(source, name, 1)
+            except UnreadableImageError as fault:
+                others += [name] if fault.args != error.args else []
+            if time.monotonic() > deadline:
+                break
+        if not others:
+            raise
+        raise UnreadableImageError(f"{error} These cannot be read either: {some_of(others, 20)}.") from error
 
 
 def read_folders(root: Path, kind: FileKind = IMAGES) -> Dataset:

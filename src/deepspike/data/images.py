@@ -22,6 +22,10 @@ SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm", ".webp", ".jp2", ".tga", ".avif")
 UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr", ".psd", ".svg")
 
 
+class UnreadableImageError(InputError):
+    """An image cannot be decoded."""
+
+
 class FileKind(NamedTuple):
     """The files that make up a data set."""
 
@@ -108,7 +112,9 @@ def opened_image(source: ImageSource, name: str) -> Iterator[Image.Image]:
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         if isinstance(error, UnidentifiedImageError):
             reason = "it is damaged, or not in a supported format"
-        raise InputError(f"Cannot read the image {name}: {reason}. Replace or remove it.") from error
+        is_absent = isinstance(source, Path) and not os.path.lexists(source)
+        cure = "Check the path" if is_absent else "Replace or remove it"
+        raise UnreadableImageError(f"Cannot read the image {name}: {reason}. {cure}.") from error
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -1,9 +1,7 @@
 """Batches of images with their boxes or masks, and the augmentation that moves both together."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,12 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from deepspike.data.batches import AUGMENT, ORDER, run_jobs, spare_cores
 from deepspike.data.coco import pycocotools, run_lengths
+from deepspike.data.loading import AUGMENT, Batch, Loader
 from deepspike.data.masks import read_mask
 from deepspike.data.scenes import IGNORED, Framing, Scene, Size, store_of
 from deepspike.data.splits import Split
-from deepspike.errors import InputError, require_count
+from deepspike.errors import InputError
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _LEAST_SIDE = 2
@@ -176,8 +174,8 @@ class BoxTargets:
         return list(targets)
 
 
-class SceneBatches:
-    """One rank's batches of a split of scenes, on the terms of `Batches`: images `[B,C,H,W]`, and `targets`.
+class SceneBatches(Loader):
+    """Images `[B,C,H,W]`, and what `targets` makes of their truths. `loading` holds the keywords of `Loader`.
 
     For evaluation, only images of one size share a batch, as padding would change what attention sees.
     """
@@ -190,61 +188,31 @@ class SceneBatches:
         batch_size: int,
         *,
         augmentation: SceneAugmentation | None = None,
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        workers: int | None = None,
-        pin_memory: bool = False,
+        **loading: Any,
     ) -> None:
-        require_count(batch_size, "The batch size")
-        self.scenes = [store_of(split).scenes[row] for row in split.rows]
-        self.framing, self.targets, self.augmentation, self.seed = framing, targets, augmentation, seed
-        self.rank, self.world_size, self.pin_memory = rank, world_size, pin_memory
-        self.workers = spare_cores(world_size) if workers is None else workers
-        if workers is None and framing.size <= 256 and not pin_memory:
-            self.workers = 0  # small images are a small share of a CPU's step, and a worker would cost as much
-        if augmentation is not None and len(split) < world_size:
-            raise InputError(f"{len(split)} training images are too few for {world_size} processes. Add more.")
-        self.batch_size = min(batch_size, len(split) // world_size) if augmentation else batch_size
+        super().__init__(batch_size, augmentation, **loading)
+        self.scenes = [store_of(split).scenes[row] for row in split.rows[self._take(len(split), "images")]]
+        self.framing, self.targets = framing, targets
+        if framing.size <= 256 and not self.pin_memory:  # small images are a small share of a CPU's step
+            self._spare_the_workers()
 
     def _evaluation_steps(self) -> list[list[int]]:
         def size(index: int) -> Size:
             return self.framing.scaled(self.scenes[index].size)
 
-        own = sorted(range(self.rank, len(self.scenes), self.world_size), key=size)
-        groups = [list(group) for _, group in groupby(own, size)]
+        groups = [list(group) for _, group in groupby(sorted(range(len(self.scenes)), key=size), size)]
         return [group[i : i + self.batch_size] for group in groups for i in range(0, len(group), self.batch_size)]
 
-    def __len__(self) -> int:
-        if self.augmentation is None:
-            return len(self._evaluation_steps())
-        return len(self.scenes) // (self.batch_size * self.world_size)
-
-    def check_files(self) -> None:
-        """Name a corrupt file now and not later. Opening the split read only each image's header."""
-        deque(self.epoch(0), maxlen=0)
-
-    def epoch(self, number: int) -> Iterator[tuple[torch.Tensor, Any]]:
-        job: Callable[[int], Any]
-        if self.augmentation is None:
-            job = partial(self._evaluation_batch, self._evaluation_steps())
-        else:
-            order = np.random.default_rng([self.seed, ORDER, number]).permutation(len(self.scenes))
-            shape = len(self), self.world_size, self.batch_size
-            steps = order[: np.prod(shape)].reshape(shape)[:, self.rank]
-            job = partial(self._training_batch, self.augmentation, number, steps)
-        return run_jobs(job, len(self), self.workers, self.pin_memory)
-
-    def _evaluation_batch(self, steps: list[list[int]], step: int) -> tuple[torch.Tensor, Any]:
-        scenes = [self.scenes[index] for index in steps[step]]
+    def _batch(self, epoch: int, step: int, indices: np.ndarray) -> Batch:
+        if self.augmentation is not None:
+            return self._training_batch(self.augmentation, epoch, indices)
+        scenes = [self.scenes[index] for index in indices]
         images = [self.framing.read(scene, self.framing.scaled(scene.size)) for scene in scenes]
         return self.framing.batch(images), [self.targets.truth(scene) for scene in scenes]
 
-    def _training_batch(
-        self, augmentation: SceneAugmentation, epoch: int, steps: np.ndarray, step: int
-    ) -> tuple[torch.Tensor, Any]:
+    def _training_batch(self, augmentation: SceneAugmentation, epoch: int, indices: np.ndarray) -> Batch:
         images, windows, targets = [], [], []
-        for index in steps[step]:
+        for index in indices:
             scene, random = self.scenes[index], np.random.default_rng([self.seed, AUGMENT, epoch, index])
             view, window, target = self.targets.sample(scene, augmentation.views(scene.size, self.framing, random))
             images.append(augmentation.recolour(view.mirror(self.framing.read(scene, view.size, view.box)), random))

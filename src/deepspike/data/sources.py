@@ -38,7 +38,8 @@ def _open(source: str | Path, labelled: bool) -> Dataset:
         if files := find_parquet(path):
             return read_parquet(path, files, labelled)
         if not path.is_dir():
-            raise InputError(f"{path} is not a data set. {KINDS}")
+            is_archive = path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".7z", ".rar"))
+            raise InputError(f"{path} is not a data set. {'Unpack it, and give the folder.' if is_archive else KINDS}")
         return read_folders(path) if labelled else read_unlabelled(path)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error

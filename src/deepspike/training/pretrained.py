@@ -4,7 +4,6 @@ import difflib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import timm
 import torchvision
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from deepspike.data import Preprocessing
 from deepspike.errors import InputError, require_known, some_of
 from deepspike.models.checkpoint import read_checkpoint
+from deepspike.storage import misfits, read_safetensors
 
 _TORCHVISION = "torchvision:"
 
@@ -55,7 +55,7 @@ def by_name(name: str, published: bool = True, **sizes: int) -> Pretrained:
         if name.startswith(_TORCHVISION):
             found = _from_torchvision(name.removeprefix(_TORCHVISION), published, sizes)
         else:
-            found = _from_timm(name, published, sizes)
+            found = _from_timm(name.removeprefix("timm/"), published, sizes)  # as its page on Hugging Face has it
     except InputError:
         raise
     except Exception as error:  # the libraries and the hub's client raise many types
@@ -68,10 +68,7 @@ def by_name(name: str, published: bool = True, **sizes: int) -> Pretrained:
 def _read_weights(path: Path) -> dict[str, Tensor]:
     if path.suffix.lower() != ".safetensors" or not path.is_file():
         return read_checkpoint(path).weights
-    try:
-        return safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
+    return read_safetensors(path)
 
 
 def with_own_weights(name: str, path: Path) -> Pretrained:
@@ -80,11 +77,7 @@ def with_own_weights(name: str, path: Path) -> Pretrained:
     last = list(found.network.state_dict())[-1]
     if last in weights and weights[last].ndim and len(weights[last]) != len(found.network.state_dict()[last]):
         found = by_name(name, published=False, num_classes=len(weights[last]))
-    ours, theirs = (
-        {(key, value.shape) for key, value in side.items() if not key.endswith("num_batches_tracked")}
-        for side in (found.network.state_dict(), weights)
-    )
-    if misfits := sorted({key for key, _ in ours ^ theirs}):
-        raise InputError(f"{path} does not fit {name}, at {some_of(misfits)}. Name the model that it was saved from.")
+    if keys := [key for key in misfits(found.network, weights) if not key.endswith("num_batches_tracked")]:
+        raise InputError(f"{path} does not fit {name}, at {some_of(keys)}. Name the model that it was saved from.")
     found.network.load_state_dict(weights, strict=False)
     return found

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from deepspike import storage
+from deepspike.data import open_dataset
+from deepspike.data.images import scan
+from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError
 from deepspike.models import Model
 from deepspike.training.devices import best_device
 from deepspike.training.run_folder import RunFolder
 from deepspike.training.tasks import Task, make_task, task_of
-from deepspike.training.tasks.base import Batch, Loader, Scores
+from deepspike.training.tasks.base import Scores
 
 
 class Evaluation(NamedTuple):
@@ -22,13 +25,22 @@ class Evaluation(NamedTuple):
     batches: Loader
 
 
-def open_evaluation(folder: str | Path, data: str, split: str = "auto") -> Evaluation:
+def _is_flat(path: Path) -> bool:
+    folders, images = scan(path) if path.is_dir() else ([], [])
+    return bool(images) and not folders
+
+
+def open_evaluation(folder: str | Path, data: str, split: str = "auto", *, needs_labels: bool = True) -> Evaluation:
     """The model saved in `folder`, on the best device, with the batches of `data` to score it on.
 
     The split "auto" is test, else val; of data without those, everything that the run did not train on.
+    Unless it `needs_labels`, a classifier also takes a folder with nothing but images, as the split "unlabelled".
     """
     model = storage.load(Path(folder)).to(best_device())
     task = task_of(model, data)
+    if not needs_labels and task.name == "classification" and _is_flat(Path(data).expanduser()):
+        images = open_dataset(data, labelled=False).splits["all"]
+        return Evaluation(model, task, "unlabelled", task.batches(images, model))
     splits = task.open(data)
     name = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
     if name not in splits and not (name == "all" and len(splits) == 1):
@@ -53,4 +65,6 @@ def predict(model: Model, files: Sequence[str | Path], out: Path | None = None) 
 
     Tasks with pictures to show write them into the folder `out`.
     """
+    if not isinstance(model, Model):
+        raise InputError("predict needs a model from create_model or load. Call your own on Preprocessing.load(file).")
     return task_of(model, files[0] if files else None).predict(model, files, out)

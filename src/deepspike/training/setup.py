@@ -3,6 +3,8 @@
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 from deepspike import storage
 from deepspike.data import Split
 from deepspike.errors import InputError
@@ -49,8 +51,15 @@ def fingerprint(split: Split) -> int:
 
 
 def rows_to_hold_out(recipe: Recipe, splits: dict[str, Split]) -> list[int]:
-    """The rows of "train" to validate on, if any: never those that the `init` model has trained on."""
+    """The rows of "train" to validate on, if any: never those that the `init` model has trained on.
+
+    Copies of a file go with it, or they would flatter the score; unless that leaves too little to train on.
+    """
     if not recipe.holdout and len(splits) > 1:
         return []
-    seen = RunFolder(recipe.init).has_trained_on(splits["train"]) if recipe.init else None
-    return splits["train"].hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed, seen)[1].rows.tolist()
+    train = splits["train"]
+    seen = RunFolder(recipe.init).has_trained_on(train) if recipe.init else None
+    held = train.hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed, seen)[1]
+    with_copies = np.isin(train.keys(), held.keys())
+    leaves_enough = with_copies.mean() <= 0.5 and set(train.labels[~with_copies]) == set(train.labels)
+    return (train.subset(with_copies) if leaves_enough else held).rows.tolist()

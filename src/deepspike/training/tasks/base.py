@@ -6,31 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from deepspike.data import Split, list_images
+from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError, require_known
 from deepspike.models import Model
 from deepspike.recipes import Recipe, check_settings
 
-Batch = tuple[Any, Any]
-"""Inputs and targets: a tensor or a list with an entry for each sample. Targets may be a tuple or dict of those."""
 Scores = dict[str, Any]
-
-
-class Loader(Protocol):
-    """One rank's batches of a split, as `data.Batches` gives them."""
-
-    def __len__(self) -> int: ...
-
-    def epoch(self, number: int) -> Iterator[Batch]:
-        """A pure function of the seed, the epoch's number and the rank, so that a run resumes exactly."""
-
-    def check_files(self) -> None:
-        """Name a corrupt file now and not later."""
 
 
 class Metric(NamedTuple):
@@ -85,7 +72,7 @@ class Task(ABC):
     def batches(self, split: Split, model: Model, training_size: int | None = None, **loading: Any) -> Loader:
         """Augmented batches of `training_size` samples on this rank; or without it, batches to evaluate.
 
-        `loading` holds any of the keywords `seed`, `rank`, `world_size`, `workers` and `pin_memory` of `data.Batches`.
+        `loading` holds the keywords of `Loader`.
         """
 
     # Training

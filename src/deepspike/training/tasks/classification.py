@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deepspike.data import Batches, Split, open_dataset
+from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError, printable
 from deepspike.models import Model, model_defaults, model_task
 from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import Recipe
 from deepspike.training.distillation import Teacher, distillation_loss
 from deepspike.training.tasks import starting
-from deepspike.training.tasks.base import Batch, Loader, Metric, Scores, Task, evaluating, require_finite
+from deepspike.training.tasks.base import Metric, Scores, Task, evaluating, require_finite
 
 
 def tet_loss(
@@ -147,6 +148,7 @@ class Classification(Task):
         if self.teacher is not None:
             taught = distillation_loss(distilled.mean(0), self.teacher(inputs), recipe.distillation, recipe.temperature)
             loss = loss.lerp(taught, recipe.teacher_weight)
+            logits = logits + distilled.mean(0)  # the model answers with both heads
         return loss, {"top1": (logits.argmax(1) == labels).float().mean()}
 
     def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> Scores:

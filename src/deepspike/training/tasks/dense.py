@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from deepspike.data import Split
+from deepspike.data.loading import Loader
 from deepspike.data.scene_batches import BoxTargets, MaskTargets, SceneAugmentation, SceneBatches
 from deepspike.data.scenes import Framing, Scene, upright_size
 from deepspike.errors import InputError
@@ -18,7 +19,7 @@ from deepspike.models.backbone import Backbone
 from deepspike.nn import Norm
 from deepspike.recipes import Recipe, setting
 from deepspike.training.tasks import pictures, starting
-from deepspike.training.tasks.base import Loader, Task, evaluating
+from deepspike.training.tasks.base import Task, evaluating
 from deepspike.training.tasks.classification import evaluation_batch_size
 
 _CLASSIFIERS_ONLY = "shift", "erase", "policy", "mixup", "cutmix", "crop_fraction", "interpolation", "loss"

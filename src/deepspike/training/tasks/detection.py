@@ -15,12 +15,13 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from deepspike.data import Split
 from deepspike.data.coco import find_coco, has_masks, pycocotools, run_lengths
+from deepspike.data.loading import Batch
 from deepspike.data.scene_batches import BoxTargets
 from deepspike.data.scenes import Scene, Size, store_of
 from deepspike.errors import InputError, printable
 from deepspike.models import Model
 from deepspike.training.tasks import pictures, starting
-from deepspike.training.tasks.base import Batch, Metric, Scores, evaluating
+from deepspike.training.tasks.base import Metric, Scores, evaluating
 from deepspike.training.tasks.dense import Dense
 
 _SHOWN_SCORE = 0.5

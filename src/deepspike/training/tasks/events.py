@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deepspike.data import ClipBatches, Split, list_images, open_recordings
+from deepspike.data.loading import Loader
 from deepspike.data.recordings import RECORDINGS, RecordingSplit
 from deepspike.errors import InputError, printable
 from deepspike.events import ClipAugmentation, Framing, read_recording
 from deepspike.events.arrays import MAX_SIDE, Size, shrunk
 from deepspike.models import Model, model_defaults
 from deepspike.recipes import Recipe, setting
-from deepspike.training.tasks.base import Loader, evaluating
+from deepspike.training.tasks.base import evaluating
 from deepspike.training.tasks.classification import Classification, evaluation_batch_size
 
 _CHANNELS = 2

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from deepspike.data import Batches, Split, open_dataset
+from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError, printable
 from deepspike.files import replacing
 from deepspike.models import Model
@@ -18,7 +19,7 @@ from deepspike.models.masked import reconstruction_loss, standardise
 from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import Recipe, setting
 from deepspike.training.tasks import starting
-from deepspike.training.tasks.base import Batch, Loader, Metric, Scores, Task, evaluating, require_finite
+from deepspike.training.tasks.base import Metric, Scores, Task, evaluating, require_finite
 from deepspike.training.tasks.classification import evaluation_batch_size
 
 _EXAMPLES = 8

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deepspike.data import Split
+from deepspike.data.loading import Batch
 from deepspike.data.masks import find_masks
 from deepspike.data.scene_batches import MaskTargets
 from deepspike.data.scenes import IGNORED, Size, store_of
@@ -21,7 +22,7 @@ from deepspike.models import Model
 from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import setting
 from deepspike.training.tasks import pictures, starting
-from deepspike.training.tasks.base import Batch, Metric, Scores, evaluating, require_finite
+from deepspike.training.tasks.base import Metric, Scores, evaluating, require_finite
 from deepspike.training.tasks.dense import Dense, framing_of
 
 _LOGITS_AT_ONCE = 2**26

@@ -7,6 +7,7 @@ import torch
 
 from deepspike import storage
 from deepspike.data import IMAGENET, Augmentation, Preprocessing, Split
+from deepspike.data.folders import naming_other_faults
 from deepspike.errors import InputError
 from deepspike.models import Model
 from deepspike.recipes import Recipe
@@ -37,9 +38,10 @@ def augmentation_of(recipe: Recipe) -> Augmentation:
 
 def fit_preprocessing(recipe: Recipe, train: Split, source: Model | None) -> Preprocessing:
     statistics = (IMAGENET.mean, IMAGENET.std) if recipe.pixel_statistics == "imagenet" else (None, None)
-    fitted = Preprocessing.fit(
-        train, recipe.image_size or None, recipe.crop_fraction, recipe.interpolation, *statistics
-    )
+    with naming_other_faults(train):
+        fitted = Preprocessing.fit(
+            train, recipe.image_size or None, recipe.crop_fraction, recipe.interpolation, *statistics
+        )
     if source is None:
         return fitted
     # A colour model can read grey images, but a grey one would lose the colour.
