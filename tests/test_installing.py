@@ -11,6 +11,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from deepspike.errors import InputError, import_extra
+from deepspike.files import cache_folder
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,3 +56,13 @@ def test_a_missing_module_is_blamed_on_an_extra_that_installs_it(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(InputError, match=f"the {extra} extra"):
             import_extra(module, extra)
+
+
+def test_a_user_without_a_home_is_told_where_caches_can_go(monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(Path, "home", no_home)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    with pytest.raises(InputError, match="XDG_CACHE_HOME"):
+        cache_folder("events")

@@ -1,5 +1,6 @@
 """The error that bad input raises, and helpers that word it."""
 
+import dataclasses
 import difflib
 import importlib
 import unicodedata
@@ -26,6 +27,20 @@ def require_count(value: object, what: str, least: int = 1, most: int | None = N
         return
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")
+
+
+def from_settings(kind: Any, values: object, what: str) -> Any:
+    """The dataclass `kind` from a model's `preprocessing`: the inverse of `dataclasses.asdict`."""
+    fields = dataclasses.fields(kind)
+    needed = [field.name for field in fields if field.default is dataclasses.MISSING]
+    if not isinstance(values, dict) or not values.keys() >= set(needed):
+        raise InputError(
+            f"The {what} settings need {', '.join(needed)}, but are {values!r}. "
+            "Set model.preprocessing before saving the model, or correct its config.json."
+        )
+    for name in values:
+        require_known(name, [field.name for field in fields], f"{what} setting")
+    return kind(**values)
 
 
 def import_extra(module: str, extra: str) -> Any:

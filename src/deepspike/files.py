@@ -25,6 +25,14 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def cache_folder(name: str) -> Path:
+    """Where to keep what is slow to make and safe to delete. The folder may not exist yet."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deepspike", name)
+    except RuntimeError:
+        raise InputError("This user has no home folder. Set XDG_CACHE_HOME to a folder with room.") from None
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

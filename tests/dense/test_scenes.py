@@ -13,13 +13,13 @@ from shapes import add_awkward_cases, edit_coco, scenes, write_coco, write_masks
 from deepspike.data.coco import find_coco, has_masks
 from deepspike.data.masks import find_masks
 from deepspike.data.scene_batches import BoxTargets, MaskTargets, SceneAugmentation, SceneBatches
-from deepspike.data.scenes import IGNORED, Framing
+from deepspike.data.scenes import IGNORED, Scaling
 from deepspike.errors import InputError
 
 pytest.importorskip("pycocotools")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
-PLAIN = Framing(60, 200, 3, (0, 0, 0), (1, 1, 1))
+PLAIN = Scaling(60, 200, 3, (0, 0, 0), (1, 1, 1))
 WILD = {"crop_area": 0.5, "zooms": (0.7, 1.6), "flip": True, "vertical_flip": True}
 
 
@@ -193,8 +193,8 @@ def test_awkward_annotations_train_on_what_is_sound(coco):
     edit_coco(coco, "train", add_awkward_cases)
     split = find_coco(coco)["train"]
     assert has_masks(split.store)
-    framing, targets = Framing(40, 200, 3, (0, 0, 0), (1, 1, 1)), BoxTargets(np.arange(2), masks=True)
-    views = lambda scene: SceneAugmentation().views(scene.size, framing, np.random.default_rng(0))  # noqa: E731
+    scaling, targets = Scaling(40, 200, 3, (0, 0, 0), (1, 1, 1)), BoxTargets(np.arange(2), masks=True)
+    views = lambda scene: SceneAugmentation().views(scene.size, scaling, np.random.default_rng(0))  # noqa: E731
     samples = [targets.sample(scene, views(scene))[2] for scene in split.store.scenes[:3]]
     assert [(len(t["boxes"]), len(t["masks"]), len(t["crowds"])) for t in samples] == [(0, 0, 0), (2, 2, 1), (2, 2, 0)]
 

@@ -1,7 +1,6 @@
 """`deepspike convert`."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Iterator
 from json import dumps
@@ -19,14 +18,12 @@ if TYPE_CHECKING:
     from deepspike.conversion import Quality
     from deepspike.data import Preprocessing, Split
 
-QUALITY = "conversion.json"
-
 
 def _unlabelled(data: str) -> "Split":
     """The training images of a data set, or else every image under a folder, in a fixed random order."""
     import numpy as np
 
-    from deepspike.data.folders import FileStore
+    from deepspike.data.folders import every_image
 
     folder = Path(data).expanduser()
     try:
@@ -35,8 +32,7 @@ def _unlabelled(data: str) -> "Split":
     except InputError:
         if not data or not folder.is_dir():
             raise
-        paths = np.array([os.fsencode(file.relative_to(folder)) for file in ds.data.list_images(folder)])
-        split = ds.data.Split.whole(FileStore(folder, paths), [0] * len(paths), [""])
+        split = every_image(folder)
     return split.subset(np.random.default_rng(0).permutation(len(split)))
 
 
@@ -91,7 +87,7 @@ def convert(
     from deepspike.data.splits import read_class_list
     from deepspike.training.devices import best_device
     from deepspike.training.pretrained import by_name, with_own_weights
-    from deepspike.training.run_folder import RunFolder
+    from deepspike.training.run_folder import QUALITY, RunFolder
 
     steps: Any = int(time_steps) if time_steps.isdecimal() and len(time_steps) < 10 else time_steps.lower()
     require_settings(steps, k, agreement, bit_planes)

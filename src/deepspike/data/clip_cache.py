@@ -4,7 +4,6 @@ A cache file holds each clip under zstd, then an int64 index, then the index's l
 """
 
 import hashlib
-import os
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +21,7 @@ from deepspike.data.loading import run_jobs
 from deepspike.data.recordings import RecordingStore
 from deepspike.errors import InputError
 from deepspike.events import Framing, read_recording
-from deepspike.files import replacing
+from deepspike.files import cache_folder, replacing
 
 VERSION = 1
 """Part of every key. Raise it when reading or framing changes what a clip holds."""
@@ -45,7 +44,7 @@ class ClipCache:
         files = [(stat.st_size, stat.st_mtime_ns) for stat in (store.path(r).stat() for r in range(len(store.paths)))]
         spans = None if store.spans is None else store.spans.tolist()
         stamp = repr((VERSION, framing, store.root.resolve(), store.paths.tolist(), spans, files))
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deepspike", "events")
+        folder = cache_folder("events")
         path = folder / hashlib.sha256(stamp.encode()).hexdigest()[:32]
         while (index := _read_index(path)) is None:
             try:

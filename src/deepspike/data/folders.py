@@ -20,6 +20,15 @@ _KEY_BYTES = 8192
 _SECONDS_TO_SEEK_FAULTS = 10
 
 
+def file_key(path: Path) -> str:
+    if not path.exists():
+        return ""  # a dead link, which decoding will name
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(0, size - _KEY_BYTES) // 2)
+        return f"{size}:{zlib.crc32(file.read(_KEY_BYTES)):08x}"
+
+
 @dataclass(frozen=True, eq=False)
 class FileStore:
     """Image files under `root`. Their paths are one array, as each worker would end up copying a list."""
@@ -32,13 +41,7 @@ class FileStore:
         return path, str(path)
 
     def key(self, row: int) -> str:
-        path = self.root / os.fsdecode(self.paths[row])
-        if not path.exists():
-            return ""  # a dead link, which decoding will name
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            file.seek(max(0, size - _KEY_BYTES) // 2)
-            return f"{size}:{zlib.crc32(file.read(_KEY_BYTES)):08x}"
+        return file_key(self.root / os.fsdecode(self.paths[row]))
 
 
 @contextmanager
@@ -79,15 +82,18 @@ def read_folders(root: Path, kind: FileKind = IMAGES) -> Dataset:
     return Dataset.matched({key: _read_split(folder, key, kind) for key, folder in folders.items()}, listed, root)
 
 
+def every_image(folder: Path) -> Split:
+    """The images at any depth under `folder`, without labels."""
+    paths = np.array([os.fsencode(name) for name in walk(folder)], bytes)
+    if not len(paths):
+        raise InputError(f"{folder} holds no images. Give a folder of JPEG, PNG or similar files.")
+    return Split.whole(FileStore(folder, paths), np.zeros(len(paths)), UNLABELLED)
+
+
 def read_unlabelled(root: Path) -> Dataset:
-    """The images at any depth under `root`, or under each of its split folders."""
-    splits = {}
-    for key, folder in (_split_folders(root) or {"all": root}).items():
-        paths = np.array([os.fsencode(name) for name in walk(folder)], bytes)
-        if not len(paths):
-            raise InputError(f"{folder} holds no images. Give a folder of JPEG, PNG or similar files.")
-        splits[key] = Split.whole(FileStore(folder, paths), np.zeros(len(paths)), UNLABELLED)
-    return Dataset(UNLABELLED, splits)
+    """Every image under `root`, or under each of its split folders."""
+    folders = _split_folders(root) or {"all": root}
+    return Dataset(UNLABELLED, {key: every_image(folder) for key, folder in folders.items()})
 
 
 def _split_folders(root: Path, kind: FileKind = IMAGES) -> dict[str, Path]:

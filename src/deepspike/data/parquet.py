@@ -19,6 +19,7 @@ from filelock import FileLock
 from deepspike.data.images import ImageSource, is_visible
 from deepspike.data.splits import SPLIT_NAMES, UNLABELLED, Dataset, Split, class_names, listed_classes, nfc
 from deepspike.errors import InputError, some_of
+from deepspike.files import cache_folder
 
 LABEL_COLUMNS = ("label", "labels", "fine_label")
 HELD_BYTES = 256 << 20
@@ -62,7 +63,7 @@ class ParquetStore:
 
     def _cache_file(self) -> Path:
         stamp = repr([(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files])
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deepspike", "parquet")
+        folder = cache_folder("parquet")
         path = folder / hashlib.sha256(stamp.encode()).hexdigest()[:32]
         try:
             if not path.exists():

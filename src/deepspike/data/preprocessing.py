@@ -1,7 +1,7 @@
 """How an image becomes a model's input. Saved with the model, so that later uses agree with training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from PIL import Image
 
 from deepspike.data.images import ImageSource, is_grey, read_image
 from deepspike.data.splits import Split
-from deepspike.errors import InputError, require_count, require_known
+from deepspike.errors import InputError, from_settings, require_count, require_known
 
 SAMPLED = 512
 """How many images `fit` measures."""
@@ -56,12 +56,7 @@ class Preprocessing:
     @classmethod
     def from_dict(cls, values: Any) -> "Preprocessing":
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
-        names = [field.name for field in fields(cls)]
-        if not isinstance(values, dict) or not values.keys() >= set(names[:4]):
-            raise InputError(f"The preprocessing settings need {', '.join(names[:4])}, but are {values!r}.")
-        for name in values:
-            require_known(name, names, "preprocessing setting")
-        return cls(**values)
+        return from_settings(cls, values, "preprocessing")
 
     @classmethod
     def fit(

@@ -12,7 +12,7 @@ from PIL import Image
 from deepspike.data.coco import pycocotools, run_lengths
 from deepspike.data.loading import AUGMENT, Batch, Loader
 from deepspike.data.masks import read_mask
-from deepspike.data.scenes import IGNORED, Framing, Scene, Size, store_of
+from deepspike.data.scenes import IGNORED, Scaling, Scene, Size, store_of
 from deepspike.data.splits import Split
 from deepspike.errors import InputError
 
@@ -57,7 +57,7 @@ class SceneAugmentation:
     """In this order: half of the time, a crop to as little as `crop_area` of the image; scaling to between `zooms`
     times the size for evaluation; a `window` at a random place; mirrors; and `jitter` of the colours.
 
-    The window is the "whole" image, a "square" of the framing's size, or the "evaluated" size of that image.
+    The window is the "whole" image, a "square" of the scaling's size, or the "evaluated" size of that image.
     """
 
     crop_area: float = 1.0
@@ -73,14 +73,14 @@ class SceneAugmentation:
         if self.zooms[0] > self.zooms[1]:
             raise InputError(f"min_zoom ({self.zooms[0]}) must not be above max_zoom ({self.zooms[1]}).")
 
-    def views(self, size: Size, framing: Framing, random: np.random.Generator) -> Iterator[tuple[View, Size]]:
+    def views(self, size: Size, scaling: Scaling, random: np.random.Generator) -> Iterator[tuple[View, Size]]:
         """Without end, views that differ in their window's place alone, each with the size to pad it to."""
         sides, start = np.array(size, float), np.zeros(2)
         if random.random() < 0.5:
             sides *= random.uniform(self.crop_area**0.5, 1, 2)
             start = random.random(2) * (size - sides)
-        scaled = np.array(framing.scaled(sides.tolist(), random.uniform(*self.zooms)))
-        windows = {"whole": scaled, "square": (framing.size,) * 2, "evaluated": framing.scaled(size)}
+        scaled = np.array(scaling.scaled(sides.tolist(), random.uniform(*self.zooms)))
+        windows = {"whole": scaled, "square": (scaling.size,) * 2, "evaluated": scaling.scaled(size)}
         window: Any = tuple(np.asarray(windows[self.window]).tolist())
         shown = np.minimum(scaled, window)
         mirrors: Any = tuple((random.random(2) < [self.flip / 2, self.vertical_flip / 2]).tolist())
@@ -183,7 +183,7 @@ class SceneBatches(Loader):
     def __init__(
         self,
         split: Split,
-        framing: Framing,
+        scaling: Scaling,
         targets: MaskTargets | BoxTargets,
         batch_size: int,
         *,
@@ -192,13 +192,13 @@ class SceneBatches(Loader):
     ) -> None:
         super().__init__(batch_size, augmentation, **loading)
         self.scenes = [store_of(split).scenes[row] for row in split.rows[self._take(len(split), "images")]]
-        self.framing, self.targets = framing, targets
-        if framing.size <= 256 and not self.pin_memory:  # small images are a small share of a CPU's step
+        self.scaling, self.targets = scaling, targets
+        if scaling.size <= 256 and not self.pin_memory:  # small images are a small share of a CPU's step
             self._spare_the_workers()
 
     def _evaluation_steps(self) -> list[list[int]]:
         def size(index: int) -> Size:
-            return self.framing.scaled(self.scenes[index].size)
+            return self.scaling.scaled(self.scenes[index].size)
 
         groups = [list(group) for _, group in groupby(sorted(range(len(self.scenes)), key=size), size)]
         return [group[i : i + self.batch_size] for group in groups for i in range(0, len(group), self.batch_size)]
@@ -207,16 +207,16 @@ class SceneBatches(Loader):
         if self.augmentation is not None:
             return self._training_batch(self.augmentation, epoch, indices)
         scenes = [self.scenes[index] for index in indices]
-        images = [self.framing.read(scene, self.framing.scaled(scene.size)) for scene in scenes]
-        return self.framing.batch(images), [self.targets.truth(scene) for scene in scenes]
+        images = [self.scaling.read(scene, self.scaling.scaled(scene.size)) for scene in scenes]
+        return self.scaling.batch(images), [self.targets.truth(scene) for scene in scenes]
 
     def _training_batch(self, augmentation: SceneAugmentation, epoch: int, indices: np.ndarray) -> Batch:
         images, windows, targets = [], [], []
         for index in indices:
             scene, random = self.scenes[index], np.random.default_rng([self.seed, AUGMENT, epoch, index])
-            view, window, target = self.targets.sample(scene, augmentation.views(scene.size, self.framing, random))
-            images.append(augmentation.recolour(view.mirror(self.framing.read(scene, view.size, view.box)), random))
+            view, window, target = self.targets.sample(scene, augmentation.views(scene.size, self.scaling, random))
+            images.append(augmentation.recolour(view.mirror(self.scaling.read(scene, view.size, view.box)), random))
             windows.append(window)
             targets.append(target)
         size = tuple(np.max(windows, 0).tolist())
-        return self.framing.batch(images, size), self.targets.collate(targets, size)
+        return self.scaling.batch(images, size), self.targets.collate(targets, size)

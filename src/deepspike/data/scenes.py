@@ -1,9 +1,8 @@
 """Images with boxes or masks, and how such an image, of any shape, becomes a model's input."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +11,11 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from deepspike.data.folders import FileStore
+from deepspike.data.folders import file_key
 from deepspike.data.images import opened_image, read_image
 from deepspike.data.preprocessing import IMAGENET, Preprocessing
 from deepspike.data.splits import SPLIT_NAMES, Split, nfc
-from deepspike.errors import InputError, require_count, require_known, some_of
+from deepspike.errors import InputError, from_settings, require_count, some_of
 
 IGNORED = -1
 """The label of a pixel that neither trains nor scores."""
@@ -49,7 +48,7 @@ class SceneStore:
         return self.scenes[row].path, str(self.scenes[row].path)
 
     def key(self, row: int) -> str:
-        return FileStore(Path(), np.array([os.fsencode(self.scenes[row].path)])).key(0)
+        return file_key(self.scenes[row].path)
 
     def classes(self, ignore_index: int = -1) -> list[str]:
         """The names in order, but for that of the label `ignore_index`."""
@@ -127,7 +126,7 @@ def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any
 
 
 @dataclass(frozen=True)
-class Framing:
+class Scaling:
     """Scale the whole image until its short side is `size` or its long side `longest`, then normalise.
 
     `mean` and `std` are on a scale where white is 1. `ignore_index` is the value of unlabelled pixels in masks.
@@ -148,21 +147,14 @@ class Framing:
         object.__setattr__(self, "std", checked.std)
 
     @classmethod
-    def from_dict(cls, values: Any) -> "Framing":
+    def from_dict(cls, values: Any) -> "Scaling":
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
-        names = [field.name for field in fields(cls)]
-        if not isinstance(values, dict) or not values.keys() >= set(names[:5]):
-            raise InputError(
-                f"This model's preprocessing must have {', '.join(names[:5])}, but is {values!r}. "
-                "Set model.preprocessing before saving it, or correct its config.json."
-            )
-        # An imported model's settings are ImageNet's with a few changes, so they include those of its central crop.
-        for name in values.keys() - {"crop_fraction", "interpolation"}:
-            require_known(name, names, "preprocessing setting")
-        return cls(**{name: values[name] for name in names if name in values})
+        if isinstance(values, dict):  # an imported model's settings include those of ImageNet's central crop
+            values = {name: value for name, value in values.items() if name not in ("crop_fraction", "interpolation")}
+        return from_settings(cls, values, "preprocessing")
 
     @classmethod
-    def fit(cls, split: Split, size: int = 0, longest: int = 0, imagenet: bool = False) -> "Framing":
+    def fit(cls, split: Split, size: int = 0, longest: int = 0, imagenet: bool = False) -> "Scaling":
         """Settings that suit `split`. A `size` of 0 is its own, up to 256; a `longest` of 0 is four sizes."""
         size = size or min(256, int(np.median([min(scene.size) for scene in store_of(split).scenes])))
         measured = IMAGENET if imagenet else Preprocessing.fit(split, min(size, 64))

@@ -1,13 +1,13 @@
 """Counting events into frames, and the settings for it that a model carries."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from deepspike.errors import InputError, require_count, require_known
+from deepspike.errors import InputError, from_settings, require_count, require_known
 from deepspike.events import loops
 from deepspike.events.arrays import EVENT, MAX_BYTES, Recording, Size, as_events, as_size, in_time_order
 
@@ -127,12 +127,7 @@ class Framing:
     @classmethod
     def from_dict(cls, values: Any) -> "Framing":
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
-        names = [field.name for field in fields(cls)]
-        if not isinstance(values, dict) or not values.keys() >= set(names[:3]):
-            raise InputError(f"The framing needs {', '.join(names[:3])}, but is {values!r}.")
-        for name in values:
-            require_known(name, names, "framing setting")
-        return cls(**values)
+        return from_settings(cls, values, "framing")
 
     def spans(self, events: np.ndarray) -> list[Span]:
         """The time of each clip of sorted events. Windows without events are left out.

@@ -25,8 +25,9 @@ METRICS = "metrics.csv"
 CURVES = "curves.png"
 EXAMPLES = "examples.png"
 TRAINED_ON = "trained_on.json"
+QUALITY = "conversion.json"
 RUNS = Path("runs")
-_FILES = CHECKPOINT, storage.WEIGHTS, storage.CONFIG, METRICS, CURVES, EXAMPLES, TRAINED_ON, RECIPE, "conversion.json"
+_FILES = CHECKPOINT, storage.WEIGHTS, storage.CONFIG, METRICS, CURVES, EXAMPLES, TRAINED_ON, RECIPE, QUALITY
 
 History = list[dict[str, float]]
 

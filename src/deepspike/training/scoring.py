@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from deepspike import storage
-from deepspike.data import open_dataset
+from deepspike.data.folders import every_image
 from deepspike.data.images import scan
 from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError
@@ -39,8 +39,7 @@ def open_evaluation(folder: str | Path, data: str, split: str = "auto", *, needs
     model = storage.load(Path(folder)).to(best_device())
     task = task_of(model, data)
     if not needs_labels and task.name == "classification" and _is_flat(Path(data).expanduser()):
-        images = open_dataset(data, labelled=False).splits["all"]
-        return Evaluation(model, task, "unlabelled", task.batches(images, model))
+        return Evaluation(model, task, "unlabelled", task.batches(every_image(Path(data).expanduser()), model))
     splits = task.open(data)
     name = next(name for name in ("test", "val", "all", "train") if name in splits) if split == "auto" else split
     if name not in splits and not (name == "all" and len(splits) == 1):

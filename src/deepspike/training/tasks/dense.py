@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from deepspike.data import Split
 from deepspike.data.loading import Loader
 from deepspike.data.scene_batches import BoxTargets, MaskTargets, SceneAugmentation, SceneBatches
-from deepspike.data.scenes import Framing, Scene, upright_size
+from deepspike.data.scenes import Scaling, Scene, upright_size
 from deepspike.errors import InputError
 from deepspike.models import Classifier, Model, model_defaults
 from deepspike.models.backbone import Backbone
@@ -30,14 +30,10 @@ _EXAMPLES = 6
 _EXAMPLE_SIDE = 320
 
 
-def framing_of(model: Any) -> Framing:
-    framing = Framing.from_dict(model.preprocessing)
-    if framing.channels != model.input.channels:
-        raise InputError(
-            f"The model takes {model.input.channels} channels, but its preprocessing gives {framing.channels}. "
-            "Correct 'preprocessing' in its config.json."
-        )
-    return framing
+def scaling_of(model: Any) -> Scaling:
+    scaling = Scaling.from_dict(model.preprocessing)
+    starting.require_channels(model, scaling.channels)
+    return scaling
 
 
 def load_backbone(backbone: Backbone, classifier: Classifier) -> None:
@@ -81,9 +77,9 @@ class Dense(Task):
         """What reads the split's truths, with the classes numbered as `model` numbers them."""
 
     def batches(self, split: Split, model: Model, training_size: int | None = None, **loading: Any) -> Loader:
-        framing, augmentation = framing_of(model), self.augmentation if training_size else None
-        size = training_size or evaluation_batch_size(model, 2 * framing.size**2)
-        return SceneBatches(split, framing, self.targets(split, model), size, augmentation=augmentation, **loading)
+        scaling, augmentation = scaling_of(model), self.augmentation if training_size else None
+        size = training_size or evaluation_batch_size(model, 2 * scaling.size**2)
+        return SceneBatches(split, scaling, self.targets(split, model), size, augmentation=augmentation, **loading)
 
     def _architecture(self, source: Any) -> tuple[str, dict[str, Any]]:
         recipe = self.recipe
@@ -107,18 +103,18 @@ class Dense(Task):
         options = {key: value for key, value in own.items() if key not in _SIZES}
         return name, arguments | {"backbone": backbone, "backbone_options": options, "time_steps": own["time_steps"]}
 
-    def _framing(self, train: Split, source: Model | None) -> Framing:
+    def _scaling(self, train: Split, source: Model | None) -> Scaling:
         """A model to start from keeps its pixel statistics, and one for this task its sizes too."""
         recipe, size, longest = self.recipe, self.recipe.image_size, self.options.longest_side
         if source is not None and source.task == self.name:
-            own = framing_of(source)
+            own = scaling_of(source)
             size, longest = size or own.size, longest or own.longest * (size or own.size) // own.size
             return dataclasses.replace(own, size=size, longest=longest)
-        framing = Framing.fit(train, size, longest, imagenet=recipe.pixel_statistics == "imagenet")
+        scaling = Scaling.fit(train, size, longest, imagenet=recipe.pixel_statistics == "imagenet")
         if source is None:
-            return framing
+            return scaling
         theirs = starting.fit_preprocessing(recipe.replace(image_size=64), train, source)
-        return dataclasses.replace(framing, channels=theirs.channels, mean=theirs.mean, std=theirs.std)
+        return dataclasses.replace(scaling, channels=theirs.channels, mean=theirs.mean, std=theirs.std)
 
     def new_model(self, train: Split, source: Any, classes: list[str], **settled: Any) -> Any:
         """The recipe's model, on `source` if that is a classifier; or else `source` with heads for `classes`.
@@ -127,13 +123,13 @@ class Dense(Task):
         """
         name, arguments = self._architecture(source)
         settled = {key: value for key, value in settled.items() if key in model_defaults(name)}
-        framing = self._framing(train, source)
-        model = starting.new_model(self.recipe, name, arguments | settled, classes, framing.channels)
+        scaling = self._scaling(train, source)
+        model = starting.new_model(self.recipe, name, arguments | settled, classes, scaling.channels)
         if model.task != self.name:
             raise InputError(
                 f"{name} is a model for {model.task}. Choose one for {self.name}: {self.small_model}, say."
             )
-        model.preprocessing = dataclasses.asdict(framing)
+        model.preprocessing = dataclasses.asdict(scaling)
         if isinstance(source, Classifier):
             load_backbone(model.backbone, source)
         elif source is not None:
@@ -156,10 +152,10 @@ class Dense(Task):
         """One result of `interpret` for JSON. Any files of its own are named after `stem`."""
 
     def _look_at(self, model: Model, scenes: Sequence[Scene], sizes: Sequence[tuple[int, int]]) -> Iterator[Any]:
-        framing = framing_of(model)
+        scaling = scaling_of(model)
         for scene, size in zip(scenes, sizes, strict=True):
             with evaluating(model) as like:
-                images = framing.batch([framing.read(scene, framing.scaled(scene.size))])
+                images = scaling.batch([scaling.read(scene, scaling.scaled(scene.size))])
                 (found,) = self.interpret(model, images.to(like), [size])
             yield found
 
@@ -178,7 +174,7 @@ class Dense(Task):
 
     def write_examples(self, model: Model, batches: Any, path: Path) -> None:
         scenes = batches.scenes[:: max(1, len(batches.scenes) // _EXAMPLES)][:_EXAMPLES]
-        thumbnail = dataclasses.replace(framing_of(model), size=_EXAMPLE_SIDE, longest=2 * _EXAMPLE_SIDE)
+        thumbnail = dataclasses.replace(scaling_of(model), size=_EXAMPLE_SIDE, longest=2 * _EXAMPLE_SIDE)
         sizes, classes = [thumbnail.scaled(scene.size) for scene in scenes], starting.class_names(model)
         results = zip(scenes, sizes, self._look_at(model, scenes, sizes), strict=True)
         drawn = [self.draw(pictures.photograph(scene, size), found, classes) for scene, size, found in results]

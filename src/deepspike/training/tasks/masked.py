@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from deepspike.data import Batches, Split, open_dataset
 from deepspike.data.loading import Batch, Loader
 from deepspike.errors import InputError, printable
-from deepspike.files import replacing
 from deepspike.models import Model
 from deepspike.models.masked import reconstruction_loss, standardise
 from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import Recipe, setting
-from deepspike.training.tasks import starting
+from deepspike.training.tasks import pictures, starting
 from deepspike.training.tasks.base import Metric, Scores, Task, evaluating, require_finite
 from deepspike.training.tasks.classification import evaluation_batch_size
 
@@ -59,8 +58,7 @@ def _write_grid(panels: np.ndarray, path: Path) -> None:
         panels.repeat(zoom, 2).repeat(zoom, 3), [(0, 0), (0, 0), (2, 2), (2, 2), (0, 0)], constant_values=255
     )
     picture = np.vstack([np.hstack(row) for row in framed])
-    with replacing(path) as scratch:
-        Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0]).save(scratch)
+    pictures.save(Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0]), path)
 
 
 class Masked(Task):

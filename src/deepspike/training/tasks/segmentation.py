@@ -23,7 +23,7 @@ from deepspike.nn.ranks import sum_over_ranks
 from deepspike.recipes import setting
 from deepspike.training.tasks import pictures, starting
 from deepspike.training.tasks.base import Metric, Scores, evaluating, require_finite
-from deepspike.training.tasks.dense import Dense, framing_of
+from deepspike.training.tasks.dense import Dense, scaling_of
 
 _LOGITS_AT_ONCE = 2**26
 _RARE_SHARE = 0.005
@@ -60,13 +60,13 @@ class Segmentation(Dense):
         return find_masks(source)
 
     def targets(self, split: Split, model: Model) -> MaskTargets:
-        lookup = store_of(split).lookup(starting.class_names(model), framing_of(model).ignore_index)
+        lookup = store_of(split).lookup(starting.class_names(model), scaling_of(model).ignore_index)
         return MaskTargets(lookup, self.options.dominant_share)
 
     def starting_model(self, train: Split, source: Model | None) -> Model:
         ignore_index = self.options.ignore_index
         if source is not None and source.task == self.name and "ignore_index" not in self.recipe.task_options:
-            ignore_index = framing_of(source).ignore_index
+            ignore_index = scaling_of(source).ignore_index
         store = store_of(train)
         if len(store.found.keys() - {ignore_index}) < 2:
             raise InputError(

@@ -17,6 +17,14 @@ def class_names(model: Model) -> list[str]:
     return [str(index) for index in range(model.class_count)] if model.classes is None else model.classes
 
 
+def require_channels(model: Model, given: int) -> None:
+    if given != model.input.channels:
+        raise InputError(
+            f"The model takes {model.input.channels} channels, but its preprocessing gives {given}. "
+            "Correct 'preprocessing' in its config.json."
+        )
+
+
 def preprocessing_of(model: Model) -> Preprocessing:
     if model.preprocessing is None:
         raise InputError(
@@ -24,11 +32,7 @@ def preprocessing_of(model: Model) -> Preprocessing:
             "or add 'preprocessing' to its config.json."
         )
     preprocessing = Preprocessing.from_dict(model.preprocessing)
-    if preprocessing.channels != model.input.channels:
-        raise InputError(
-            f"The model takes {model.input.channels} channels, but its preprocessing gives "
-            f"{preprocessing.channels}. Correct 'preprocessing' in its config.json."
-        )
+    require_channels(model, preprocessing.channels)
     return preprocessing
 
 
