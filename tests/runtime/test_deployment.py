@@ -59,7 +59,7 @@ def test_the_engine_equals_the_plain_steps(name, weights, steps, monkeypatch):
 def random_layer(seed):
     draw = random.Random(seed).choice
     torch.manual_seed(seed)
-    channels, kernel = draw([1, 3, 16, 22, 70, 130]), draw([1, 2, 3, 5])
+    channels, kernel = draw([1, 3, 16, 22, 70, 130]), draw([1, 2, 3, 3, 5])
     outputs, groups = draw([(draw([1, 17, 32, 48, 64, 80, 96, 200]), 1)] * 3 + [(channels, channels)])
     conv = ds.nn.Conv2d(channels, outputs, kernel, draw([1, 1, 2, 3]), draw([0, 1, 2]), groups=groups, bias=True)
     conv.weight.data *= 4

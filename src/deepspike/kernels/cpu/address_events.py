@@ -1,7 +1,7 @@
 """Event-driven sums: each input that is not zero adds one row of weights.
 
 Inputs are bytes. One comparison turns a chunk of up to 64 into a word of bits, and a loop goes from one set bit to
-the next with the pixel's sums in registers. A few chunks go by all the pixels in turn, which keeps their rows in
+the next with the pixel's sums in registers. One chunk goes by all the pixels in turn, which keeps its rows in
 the first-level cache. Each sum takes its terms in the dense kernel's order. The fast engine, the asynchronous
 simulator and training share this loop.
 """
@@ -29,8 +29,10 @@ CHUNK: Final = 64
 BYTES = ir.VectorType(ir.IntType(8), CHUNK)
 CACHED_WEIGHT_BYTES = 640 << 10
 """How much of a layer's weights stays in the second-level cache."""
-_NEAR_WEIGHTS = 9216  # and how many floats in the first
+_LISTED = 256  # pixels
 _WIDTHS = (16, 32, 48, 64, 80, 96, *[128] * HAS_AVX512)
+STACKED_WIDTHS = _WIDTHS[:2]
+"""Blocks so narrow that three lines' sums fit the registers, so that an event is found once for all three."""
 _BLOCK_COST = 24  # going over the inputs once more costs as much as this many outputs
 _SAMPLED = 512
 _SIMULATED_TILE = 128
@@ -102,7 +104,7 @@ class Reach(NamedTuple):
     corners: Array
     """Where each output pixel's window starts in one image, and last where the next image does."""
     chunks: Array
-    """[n, 3]: each chunk's place in a window, its first row of weights, and its length."""
+    """[n, 3]: each chunk's place in a window, its first row of weights, and its length. The line varies fastest."""
 
     @classmethod
     @lru_cache(maxsize=256)
@@ -118,10 +120,10 @@ class Reach(NamedTuple):
         length = LANES * math.ceil(run / math.ceil(run / CHUNK) / LANES) if run else 1
         chunks = [
             (place + start, (i * w.wide + j) * channels + start, min(length, run - start))
-            for i in range(w.tall)
             for j in range(0, w.wide, taps)
-            for place in [(i * w.row_dilation * width + j * w.column_dilation) * channels]
             for start in range(0, run, length)
+            for i in range(w.tall)
+            for place in [(i * w.row_dilation * width + j * w.column_dilation) * channels]
         ]
         return cls(np.append(y * width + x, height * width) * channels, np.array(chunks, np.intp).reshape(-1, 3))
 
@@ -137,93 +139,106 @@ def locate(offsets: Array, corners: Array, first: int, pixels: int) -> None:
 
 
 @intrinsic
-def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, chunks: Any, place: Any) -> Any:
-    """Add the events of `chunks` into `sums` [pixels, width], and return how many there were.
+def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: Any, stack: Any) -> Any:
+    """Add the events of one chunk into `sums` [pixels, width], and return how many there were.
 
-    `place` is the pixels, what to add to their offsets, the number of the first of `rows`, and the width.
+    `place` is the pixels, what to add to their offsets, the chunk's first row and its length, and the width.
+    A `stack` that is not None says how far apart the sums and the rows are for each of a kernel's three lines.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, source, offsets, rows, chunks = (
+        sums, source, offsets, rows = (
             context.make_array(kind)(context, builder, array)
-            for kind, array in zip(signature.args[:5], arguments, strict=False)
+            for kind, array in zip(signature.args[:4], arguments, strict=False)
         )
-        pixels, origin, first_row, width = cgutils.unpack_tuple(builder, arguments[5])
+        pixels, origin, first_row, length, width = cgutils.unpack_tuple(builder, arguments[4])
         n, number = pixels.type, context.get_data_type(signature.args[0].dtype)
         vector, events = ir.VectorType(number, LANES), cgutils.alloca_once_value(builder, n(0))
-        last_chunk = builder.sub(source.nitems, n(CHUNK))
+        words, owners = (cgutils.alloca_once(builder, n, _LISTED + 1) for _ in range(2))
+
+        def least(a: Any, b: Any) -> Any:
+            return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+        def item(array: Any, index: Any) -> Any:
+            return builder.load(builder.gep(array, [index]))
 
         def vectors(array: Any, row: Any, size: int) -> list[Any]:
             start = builder.gep(array.data, [builder.mul(row, n(size))])
             return [builder.bitcast(builder.gep(start, [n(j)]), vector.as_pointer()) for j in range(0, size, LANES)]
 
-        def bits_at(at: Any, length: Any) -> Any:
-            start = builder.select(builder.icmp_signed("<", at, last_chunk), at, last_chunk)
-            values = builder.load(builder.bitcast(builder.gep(source.data, [start]), BYTES.as_pointer()), align=1)
-            bits = builder.bitcast(builder.icmp_unsigned("!=", values, BYTES(None)), n)
-            wanted = builder.lshr(n(-1), builder.sub(n(CHUNK), length))
-            return builder.and_(builder.lshr(bits, builder.sub(at, start)), wanted)
+        def stacked(array: Any, row: Any, which: int, size: int) -> list[Any]:
+            if stack == types.none:
+                return vectors(array, row, size)
+            gap = builder.extract_value(arguments[5], which)
+            return [x for i in range(3) for x in vectors(array, builder.add(row, builder.mul(gap, n(i))), size)]
 
-        def add_chunk(totals: list[Any], at: Any, row: Any, length: Any) -> None:
-            bits = bits_at(at, length)
-            left = cgutils.alloca_once_value(builder, bits)
-            builder.store(builder.add(builder.load(events), builder.ctpop(bits)), events)
-            with builder.if_then(builder.icmp_unsigned("!=", bits, n(0))):
-                loop, done = builder.append_basic_block(), builder.append_basic_block()
-                builder.branch(loop)
-                builder.position_at_end(loop)
-                bits = builder.load(left)
-                index = builder.cttz(bits, cgutils.true_bit)
-                count = builder.uitofp(builder.load(builder.gep(source.data, [builder.add(at, index)])), number)
-                weights = vectors(rows, builder.add(row, index), len(totals) * LANES)
-                for total, weight in zip(totals, weights, strict=True):
-                    terms = repeated(builder, count), builder.load(weight, align=1), builder.load(total)
-                    builder.store(call(builder, f"fmuladd.v{LANES}{number.intrinsic_name}", vector, *terms), total)
-                bits = builder.and_(bits, builder.sub(bits, n(1)))
-                builder.store(bits, left)
-                builder.cbranch(builder.icmp_unsigned("!=", bits, n(0)), loop, done)
-                builder.position_at_end(done)
+        def list_words(first: Any) -> Any:
+            """Without a branch, note the pixels from `first` on that have events. Gives how many do."""
+            listed, wanted = (
+                cgutils.alloca_once_value(builder, n(0)),
+                builder.lshr(n(-1), builder.sub(n(CHUNK), length)),
+            )
+            with cgutils.for_range(builder, least(pixels, builder.add(first, n(_LISTED))), first) as loop:
+                at, slot = builder.add(origin, item(offsets.data, loop.index)), builder.load(listed)
+                start = least(at, builder.sub(source.nitems, n(CHUNK)))
+                values = builder.load(builder.bitcast(builder.gep(source.data, [start]), BYTES.as_pointer()), align=1)
+                bits = builder.bitcast(builder.icmp_unsigned("!=", values, BYTES(None)), n)
+                bits = builder.and_(builder.lshr(bits, builder.sub(at, start)), wanted)
+                builder.store(bits, builder.gep(words, [slot]))
+                builder.store(loop.index, builder.gep(owners, [slot]))
+                builder.store(builder.add(slot, builder.zext(builder.icmp_unsigned("!=", bits, n(0)), n)), listed)
+                builder.store(builder.add(builder.load(events), builder.ctpop(bits)), events)
+            return builder.load(listed)
 
-        def add_pixel(pixel: Any, size: int) -> None:
-            corner = builder.add(origin, builder.load(builder.gep(offsets.data, [pixel])))
-            targets = vectors(sums, pixel, size)
+        def add_pixel(pixel: Any, bits: Any, size: int) -> None:
+            counts = builder.gep(source.data, [builder.add(origin, item(offsets.data, pixel))])
+            targets, left = stacked(sums, pixel, 0, size), cgutils.alloca_once_value(builder, bits)
             totals = [cgutils.alloca_once_value(builder, builder.load(target, align=1)) for target in targets]
-            with cgutils.for_range(builder, builder.extract_value(chunks.shape, 0)) as loop:
-                fields = builder.gep(chunks.data, [builder.mul(loop.index, n(3))])
-                at, row, length = (builder.load(builder.gep(fields, [n(i)])) for i in range(3))
-                row = builder.sub(row, first_row)
-                add_chunk(totals, builder.add(corner, at), row, length)
+            loop, done = builder.append_basic_block(), builder.append_basic_block()
+            builder.branch(loop)
+            builder.position_at_end(loop)
+            bits = builder.load(left)
+            index = builder.cttz(bits, cgutils.true_bit)
+            count = repeated(builder, builder.uitofp(item(counts, index), number))
+            for total, weight in zip(totals, stacked(rows, builder.add(first_row, index), 1, size), strict=True):
+                terms = count, builder.load(weight, align=1), builder.load(total)
+                builder.store(call(builder, f"fmuladd.v{LANES}{number.intrinsic_name}", vector, *terms), total)
+            bits = builder.and_(bits, builder.sub(bits, n(1)))
+            builder.store(bits, left)
+            builder.cbranch(builder.icmp_unsigned("!=", bits, n(0)), loop, done)
+            builder.position_at_end(done)
             for total, target in zip(totals, targets, strict=True):
                 builder.store(builder.load(total), target, align=1)
-            # Each of the first pixels fetches a row of the next chunk.
-            if size > 4 * LANES:
-                with builder.if_then(builder.icmp_signed("<", pixel, n(CHUNK))):
-                    row, length = (builder.load(builder.gep(chunks.data, [n(i)])) for i in (1, 2))
-                    for line in vectors(
-                        rows, builder.add(builder.add(builder.sub(row, first_row), length), pixel), size
-                    ):
-                        fetch(builder, line)
 
-        for size in _WIDTHS:
-            with builder.if_then(builder.icmp_signed("==", width, n(size))), cgutils.for_range(builder, pixels) as loop:
-                add_pixel(loop.index, size)
+        def add_listed(listed: Any, size: int) -> None:
+            # The end of a pixel's loop is often mispredicted, so the next word is loaded before it.
+            upcoming = cgutils.alloca_once_value(builder, builder.load(words))
+            with cgutils.for_range(builder, listed) as loop:
+                bits, pixel = builder.load(upcoming), item(owners, loop.index)
+                builder.store(item(words, builder.add(loop.index, n(1))), upcoming)
+                if size > 4 * LANES:  # each of the first pixels fetches a row of the next chunk
+                    with builder.if_then(builder.icmp_signed("<", pixel, n(CHUNK))):
+                        for line in vectors(rows, builder.add(builder.add(first_row, length), pixel), size):
+                            fetch(builder, line)
+                add_pixel(pixel, bits, size)
+
+        with cgutils.for_range_slice(builder, n(0), pixels, n(_LISTED)) as (first, _):
+            listed = list_words(first)
+            for size in _WIDTHS if stack == types.none else STACKED_WIDTHS:
+                with builder.if_then(builder.icmp_signed("==", width, n(size))):
+                    add_listed(listed, size)
         return builder.load(events)
 
-    return types.intp(sums, source, offsets, rows, chunks, types.UniTuple(types.intp, 4)), generate
-
-
-@inlined
-def chunks_at_once(chunks: Array, width: int) -> int:
-    return max(1, _NEAR_WEIGHTS // (chunks[0, 2] * width))
+    return types.intp(sums, source, offsets, rows, types.UniTuple(types.intp, 5), stack), generate
 
 
 @inlined
 def add_windows(sums: Array, source: Array, offsets: Array, rows: Array, chunks: Array, tile: tuple) -> int:
     """`add_events` for whole windows. `tile` is the pixels, and what to add to their offsets."""
-    events, step = 0, chunks_at_once(chunks, rows.shape[1])
-    for start in range(0, len(chunks), step):
-        place = tile[0], tile[1], 0, rows.shape[1]
-        events += add_events(sums, source, offsets, rows, chunks[start : start + step], place)
+    events = 0
+    for index in range(len(chunks)):
+        place = tile[0], tile[1] + chunks[index, 0], chunks[index, 1], chunks[index, 2], rows.shape[1]
+        events += add_events(sums, source, offsets, rows, place, None)
     return events
 
 

@@ -60,14 +60,14 @@ def _convolve_tile(layer: tuple, weight: Array, out: Array, place: tuple, scale:
     sums, rows, offsets = aligned_floats(pixels * width), aligned_floats(CHUNK * width), np.empty(pixels, np.intp)
     locate(offsets, corners, first, pixels)
     for index in range(len(chunks)):
-        _, row, length = chunks[index]
+        origin, row, length = chunks[index]
         for j in range(0, used, LANES):
             for c in range(0, length, LANES):
                 at = (column + j) * depth + row + c
                 transpose(weight, at, depth, used - j, length - c, rows, c * width + j, width)
                 for line in range(LANES):
                     prefetch(weight, at + line * depth + length)
-        add_events(sums, source, offsets, rows, chunks[index : index + 1], (pixels, 0, row, width))
+        add_events(sums, source, offsets, rows, (pixels, origin, 0, length, width), None)
     for pixel in range(pixels):
         for j in range(0, used, LANES):
             at = (first + pixel) * outputs + column + j
@@ -123,9 +123,9 @@ def _correlate_tile(layer: tuple, grad: Array, out: Array, place: tuple, scale: 
     height = chunks[-1, 1] + chunks[-1, 2] - low
     sums, rows = aligned_floats(height * width), aligned_floats(CHUNK * width)
     offsets, lines = np.empty(CHUNK, np.intp), np.arange(0, height * CHUNK, CHUNK)
-    turned, chunk = aligned_floats((height + CHUNK) * CHUNK // 4).view(np.uint8), np.zeros((1, 3), np.intp)
+    turned = aligned_floats((height + CHUNK) * CHUNK // 4).view(np.uint8)
     for start in range(first, end, CHUNK):
-        chunk[0, 2] = pixels = min(CHUNK, end - start)
+        pixels = min(CHUNK, end - start)
         locate(offsets, corners, start, pixels)
         for index in range(len(chunks)):
             for pixel in range(0, pixels, 16):
@@ -135,7 +135,7 @@ def _correlate_tile(layer: tuple, grad: Array, out: Array, place: tuple, scale: 
                 at = (start + pixel) * outputs + column + j
                 prefetch(grad, at + CHUNK * outputs)
                 store(rows, pixel * width + j, LANES, load(grad, at, used - j))
-        add_events(sums, turned, lines, rows, chunk, (height, 0, 0, width))
+        add_events(sums, turned, lines, rows, (height, 0, 0, pixels, width), None)
     for j in range(0, used, LANES):
         for row in range(0, height, LANES):
             transpose(sums, row * width + j, width, height - row, LANES, rows, 0, LANES)
@@ -190,14 +190,14 @@ class ByEvents(NamedTuple):
         return out.movedim(-1, 1)
 
     def _weight_gradient(self, x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
-        (layer, _), rows, threads = self._layer(x), _rows(grad).flatten(0, 2), torch.get_num_threads()
+        (source, corners, chunks), rows, threads = self._layer(x)[0], _rows(grad).flatten(0, 2), torch.get_num_threads()
         outputs, depth = weight.shape[0], weight.numel() // weight.shape[0]
         width, tiles = block_width(outputs), math.ceil(depth / _TILE)
         # Threads share out the pixels only if they cannot share out the weights evenly.
         parts = threads if math.ceil(outputs / width) * tiles % threads else 1
         parts = max(1, min(parts, len(rows) // _FEWEST_PIXELS))
         sums = empty(x, (parts, outputs, depth))
-        launch(_correlate, *layer, rows, sums, width, tiles, 1 / self.divisor)
+        launch(_correlate, source, corners, chunks[chunks[:, 1].argsort()], rows, sums, width, tiles, 1 / self.divisor)
         return (sums.sum(0) if parts > 1 else sums[0]).view(outputs, *weight.shape[2:], -1).movedim(-1, 1)
 
     def backward(

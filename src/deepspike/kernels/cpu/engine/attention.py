@@ -18,7 +18,7 @@ Array = np.ndarray
 def _multiply_part(key: Array, value: Array, out: Array, part: int, parts: int) -> None:
     (images, tokens, channels), (tasks, narrow, width) = value.shape, out.shape
     heads = tasks // images
-    wide = channels // heads
+    wide, zero = channels // heads, np.intp(0)
     keys, values = aligned_floats(narrow * tokens), aligned_floats(tokens * width).reshape(tokens, width)
     sums, offsets = aligned_floats((narrow + SLACK) * width), np.zeros(narrow + SLACK, np.intp)
     for i in range(narrow):
@@ -31,7 +31,7 @@ def _multiply_part(key: Array, value: Array, out: Array, part: int, parts: int) 
                 store(values, token * width + j, LANES, load(value, at, wide - j))
             for i in range(narrow):
                 keys[np.uintp(i * tokens + token)] = key[image, token, np.uintp(head * narrow + i)]
-        dense(sums, keys, offsets, values, (narrow, np.intp(0)), (np.intp(1), tokens, np.intp(0)), np.bool_(False))
+        dense(sums, keys, offsets, values, (narrow, zero, zero, tokens), (np.intp(1), tokens, zero), np.bool_(False))
         for j in range(0, narrow * width, LANES):
             store(out, task * narrow * width + j, LANES, load(sums, j, LANES))
 

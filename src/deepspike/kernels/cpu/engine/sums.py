@@ -1,5 +1,6 @@
-"""Dense weighted sums for a tile of output pixels, into scratch space [pixels, width of a block of outputs]."""
+"""Weighted sums for a tile of output pixels, into scratch space [pixels, width of a block of outputs]."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from deepspike.kernels.cpu.address_events import add_events
 from deepspike.kernels.cpu.launch import inlined
 from deepspike.kernels.cpu.simd import (
     FLOATS,
@@ -18,8 +20,11 @@ from deepspike.kernels.cpu.simd import (
     call,
     call_llvm,
     intrinsic,
+    load,
     read,
     repeated,
+    splat,
+    store,
 )
 
 Array = np.ndarray
@@ -28,6 +33,7 @@ Array = np.ndarray
 _PIXELS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 4, 6: 4} if HAS_AVX512 else {1: 6}
 _WIDEST = max(_PIXELS)
 _ABREAST = 8 if HAS_AVX512 else 3
+_NEAR_FLOATS = 12288  # of weights, in the first-level cache
 SLACK = 8
 """The scratch rows and offsets that must exist past a tile's last pixel."""
 
@@ -48,6 +54,7 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
     """Fill `sums` for a few pixels and vectors, and return how many pixels.
 
     Source and weights are read in words of four bytes: one float or, if `whole`, four integers.
+    Floats may come in pieces: unless they start at row 0 of the weights, they add to what `sums` holds.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -55,7 +62,7 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
             pointer = address(context, builder, signature.args[argument], arguments[argument], index)
             return builder.bitcast(pointer, kind.as_pointer())
 
-        pixel, column, vectors, width, origin = cgutils.unpack_tuple(builder, arguments[4])
+        pixel, column, vectors, width, origin, first_row, row_pitch = cgutils.unpack_tuple(builder, arguments[4])
         tall, run, pitch = cgutils.unpack_tuple(builder, arguments[5])
         n, done = pixel.type, cgutils.alloca_once(builder, pixel.type)
 
@@ -63,8 +70,16 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
             offsets = [builder.load(at(2, builder.add(pixel, n(p)), n)) for p in range(pixels)]
             starts = [at(1, builder.add(origin, offset), kind.element) for offset in offsets]
             totals = [[cgutils.alloca_once_value(builder, kind(None)) for _ in range(count)] for _ in starts]
+            corners = [builder.add(builder.mul(builder.add(pixel, n(p)), width), column) for p in range(pixels)]
+            targets = [[at(0, builder.add(x, n(v * LANES)), FLOATS) for v in range(count)] for x in corners]
+            pairs = list(zip(chain(*totals), chain(*targets), strict=True))
+            with builder.if_then(builder.icmp_signed(">", first_row, n(0))):
+                for slot, target in pairs * (kind == FLOATS):
+                    builder.store(builder.load(target, align=1), slot)
             with cgutils.for_range(builder, tall) as line, cgutils.for_range(builder, run) as word:
-                row = builder.mul(builder.add(builder.mul(line.index, run), word.index), width)
+                row = builder.mul(
+                    builder.add(builder.add(builder.mul(line.index, row_pitch), word.index), first_row), width
+                )
                 row, step = builder.add(row, column), builder.add(builder.mul(line.index, pitch), word.index)
                 weights = [builder.load(at(3, builder.add(row, n(v * LANES)), kind), align=1) for v in range(count)]
                 for start, slots in zip(starts, totals, strict=True):
@@ -74,11 +89,9 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
                             builder.store(_dot_bytes(builder, builder.load(slot), value, weight), slot)
                         else:
                             builder.store(call_llvm(builder, "fmuladd", value, weight, builder.load(slot)), slot)
-            for p, slots in enumerate(totals):
-                first = builder.add(builder.mul(builder.add(pixel, n(p)), width), column)
-                for v, slot in enumerate(slots):
-                    total = builder.sitofp(builder.load(slot), FLOATS) if kind == WORDS else builder.load(slot)
-                    builder.store(total, at(0, builder.add(first, n(v * LANES)), FLOATS), align=1)
+            for slot, target in pairs:
+                total = builder.sitofp(builder.load(slot), FLOATS) if kind == WORDS else builder.load(slot)
+                builder.store(total, target, align=1)
             builder.store(n(pixels), done)
 
         for count, pixels in _PIXELS.items():
@@ -90,19 +103,47 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
         return builder.load(done)
 
     n = types.intp
-    return n(sums, source, offsets, rows, types.UniTuple(n, 5), types.UniTuple(n, 3), types.boolean), generate
+    return n(sums, source, offsets, rows, types.UniTuple(n, 7), types.UniTuple(n, 3), types.boolean), generate
 
 
 @inlined
 def dense(sums: Array, source: Array, offsets: Array, rows: Array, tile: tuple, window: tuple, whole: bool) -> None:
-    """`window` is the kernel's height, the words in one of its rows, and the words in a line of the source."""
-    pixels, origin = tile
+    """`tile` is the pixels, what to add to their offsets, the first row of weights, and the rows to a line.
+
+    `window` is how many lines, the words to take from each, and the words in a line of the source.
+    """
     width = rows.shape[1]
     stride = width if width <= _WIDEST * LANES else min(4, _WIDEST) * LANES
     for column in range(0, width, stride):
         pixel, vectors = 0, min(stride, width - column) // LANES
-        while pixel < pixels:
-            pixel += _multiply(sums, source, offsets, rows, (pixel, column, vectors, width, origin), window, whole)
+        while pixel < tile[0]:
+            pixel += _multiply(sums, source, offsets, rows, (pixel, column, vectors, width, *tile[1:]), window, whole)
+
+
+@inlined
+def lines_at_once(chunks: Array, tall: int, width: int) -> int:
+    """How many of a `Reach`'s chunks, which lie above one another, `dense` should take together."""
+    return tall if tall * chunks[0, 2] * width <= _NEAR_FLOATS else 1
+
+
+@inlined
+def stacked_events(
+    sums: Array, source: Array, places: Array, rows: Array, chunks: Array, room: tuple, tile: tuple
+) -> None:
+    """The sums of a kernel three lines tall, at stride 1, for the source's pixels numbered `places`.
+
+    Every pixel from the first of them to two lines past the last sends its events to three lines of `spread`.
+    `tile` is where that first pixel starts in the source, how many there are, and how many make a line.
+    """
+    (spread, offsets), (origin, count, line), width = room, tile, rows.shape[1]
+    for j in range(0, (count + 2 * line) * width, LANES):
+        store(spread, j, LANES, splat(0))
+    for index in range(0, len(chunks), 3):
+        place = count, origin + chunks[index, 0], chunks[index, 1], chunks[index, 2], width
+        add_events(spread[2 * line * width :], source, offsets, rows, place, (-line, len(rows) // 3))
+    for pixel in range(len(places)):
+        for j in range(0, width, LANES):
+            store(sums, pixel * width + j, LANES, load(spread, (places[pixel] + 2 * line) * width + j, LANES))
 
 
 @intrinsic

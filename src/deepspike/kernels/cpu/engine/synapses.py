@@ -15,6 +15,7 @@ from torch.nn import functional
 from deepspike.kernels.cpu.address_events import (
     CACHED_WEIGHT_BYTES,
     CHUNK,
+    STACKED_WIDTHS,
     Reach,
     Table,
     Window,
@@ -33,8 +34,8 @@ from deepspike.kernels.memory import empty_array
 Array = np.ndarray
 
 _GROUP = 24  # a multiple of each number of pixels that the dense loops take at once
-_TILE_FLOATS = 6144
-_EVENT_TILE_FLOATS = 32768  # a longer tile uses each chunk of weights more often while it is in the cache
+# A longer tile uses each chunk of weights more often while it is in the cache, and spends less on its halo.
+_TILE_FLOATS = {tiles.DENSE: 12288, tiles.EVENTS: 32768, tiles.STACKED_EVENTS: 49152}
 
 _NO_BYTES, _NO_FLOATS = (np.empty(0, dtype) for dtype in (np.uint8, np.float32))
 _NO_TABLE = np.empty((0, 0, 0), np.float32)
@@ -76,6 +77,11 @@ class Weights(NamedTuple):
         """KᵀV of contiguous bytes [T, B, H, W, C], for Q to go through."""
         key, value = (x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1]) for x in (key, value))
         return cls(tiles.HEADS, Table(memories(key, value, heads), value.shape[-1], (1, 1)), heads=heads)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether one event can add to the sums of all the kernel's lines at once."""
+        return self.table.kernel[0] == 3 and self.stride == (1, 1) and self.table.rows.shape[2] in STACKED_WIDTHS
 
     def window(self, size: Any) -> Window:
         """The geometry on maps of this height and width."""
@@ -123,8 +129,10 @@ def _prepare(maps: Array, weights: Weights) -> tuple[int, Array]:
         return method, padded(maps, weights.padding, maps.dtype, SLACK * maps.shape[3] + LANES)
     if method != tiles.DENSE or maps.itemsize > 1:
         return method, padded(maps, weights.padding, np.float32)
-    pays = maps.size >= CHUNK and event_cost(density_of(maps.ravel()), weights.table.rows.shape[2]) < 1
-    return tiles.EVENTS if pays else method, padded(maps, weights.padding, np.uint8)
+    width = weights.table.rows.shape[2] * (2 if weights.stacks else 1)  # as measured
+    if maps.size >= CHUNK and event_cost(density_of(maps.ravel()), width) < 1:
+        method = tiles.STACKED_EVENTS if weights.stacks else tiles.EVENTS
+    return method, padded(maps, weights.padding, np.uint8)
 
 
 def _tiling(method: int, weights: Weights, images: int, each: int, threads: int) -> tuple[int, bool, int]:
@@ -133,10 +141,8 @@ def _tiling(method: int, weights: Weights, images: int, each: int, threads: int)
     if method == tiles.HEADS:
         return each, False, weights.table.outputs // weights.heads
     (blocks, _, width), pooled = rows.shape, weights.pool**2
-    floats, unit = (
-        (_EVENT_TILE_FLOATS, 1) if method == tiles.EVENTS else (_TILE_FLOATS, _GROUP // math.gcd(_GROUP, pooled))
-    )
-    count = math.ceil(pixels * pooled * max(width, 64 * (method == tiles.EVENTS)) / floats)
+    unit = 1 if method in (tiles.EVENTS, tiles.STACKED_EVENTS) else _GROUP // math.gcd(_GROUP, pooled)
+    count = math.ceil(pixels * pooled * width / _TILE_FLOATS.get(method, 6144))
     count += -count % threads if blocks % threads else 0
     return unit * math.ceil(pixels / (count * unit)), rows.nbytes > CACHED_WEIGHT_BYTES, width
 

@@ -10,7 +10,7 @@ from numba import prange
 
 from deepspike.kernels import dynamics as k
 from deepspike.kernels.cpu.address_events import add_windows, locate
-from deepspike.kernels.cpu.engine.sums import SLACK, dense, depthwise
+from deepspike.kernels.cpu.engine.sums import SLACK, dense, depthwise, lines_at_once, stacked_events
 from deepspike.kernels.cpu.launch import aligned_floats, inlined, serial, threaded
 from deepspike.kernels.cpu.neuron import charge, fire, reset
 from deepspike.kernels.cpu.simd import LANES, load, multiply_add, prefetch, splat, store, where
@@ -28,6 +28,7 @@ DEPTHWISE: Final = 3
 GIVEN: Final = 4
 HEADS: Final = 5
 """Dense, but each head of each image has its own weights and its own run of the source's channels."""
+STACKED_EVENTS: Final = 6
 
 
 class Plan(NamedTuple):
@@ -164,7 +165,8 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
     all_pixels, step_size = images * (len(corners) - 1) // pooled, images * height * width * channels
     tiles = (all_pixels + tile - 1) // tile
     sums, potentials = aligned_floats((tile * pooled + SLACK) * block_width), aligned_floats(tile * block_width)
-    offsets, widened = np.zeros(tile * pooled + SLACK, np.intp), aligned_floats(0)
+    offsets, spare = np.zeros(tile * pooled + SLACK, np.intp), aligned_floats(0)
+    places, in_turn = np.empty_like(offsets), np.empty(0, np.intp)
     part, parts = share
     for task in range(blocks * tiles * part // parts, blocks * tiles * (part + 1) // parts):
         block, index = divmod(task, tiles) if blocks_outermost else (task % blocks, task // blocks)
@@ -172,6 +174,17 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
         pixels, used = min(tile, all_pixels - first), min(span, total - column)
         summed = pixels * pooled
         locate(offsets, corners, first * pooled, summed)
+        low, high, run, pitch = offsets[0], offsets.max(), wide * channels, width * channels
+        reached = high - low + (tall - 1) * pitch + run  # how much of the source the tile reads
+        room = reached + LANES if method == DENSE and len(source_bytes) else 0
+        if method == STACKED_EVENTS:
+            room = (reached // channels + 2 * width) * block_width
+            for pixel in range(summed):
+                places[pixel] = (offsets[pixel] - low) // channels
+            if len(in_turn) * channels < reached:
+                in_turn = np.arange(0, reached, channels)
+        if len(spare) < room:
+            spare = aligned_floats(room)
         in_layer, in_tile = (first * total + column, total), (np.intp(0), block_width)
         if len(before):
             _copy(before, in_layer, potentials, in_tile, pixels, used)
@@ -179,13 +192,16 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
             for j in range(0, pixels * block_width, LANES):
                 store(potentials, j, LANES, splat(d.rest))
         for t in range(steps):
-            origin, box = t * step_size, (tall, wide, channels, width * channels)
+            origin, box = t * step_size, (tall, wide, channels, pitch)
             if t >= source_steps:
                 pass  # a still image's sums stand
             elif method == EVENTS:
                 for j in range(0, summed * block_width, LANES):
                     store(sums, j, LANES, splat(0))
                 add_windows(sums, source_bytes, offsets, rows[block], chunks, (summed, origin))
+            elif method == STACKED_EVENTS:
+                senders = origin + low, (high - low) // channels + 2 * width + 1, width
+                stacked_events(sums, source_bytes, places[:summed], rows[block], chunks, (spare, in_turn), senders)
             elif method == GIVEN:
                 _copy(source_floats, (origin + in_layer[0], total), sums, in_tile, pixels, used)
             elif method == DEPTHWISE and len(source_bytes):
@@ -193,19 +209,28 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
             elif method == DEPTHWISE:
                 depthwise(sums, source_floats, offsets, rows[block], (pixels, origin + column, used), box)
             else:
-                chosen, run, floats = block, wide * channels, source_floats
+                chosen, floats, lines, pieces = block, source_floats, tall, 1
                 if len(source_bytes):  # widening them here keeps the floats in the cache
-                    low, end = offsets[0], offsets.max() + (tall - 1) * width * channels + run
-                    if len(widened) < end - low + LANES:
-                        widened = aligned_floats(2 * (end - low + LANES))
-                    for j in range(0, end - low, LANES):
-                        store(widened, j, LANES, load(source_bytes, origin + low + j, end - low - j))
-                    floats, origin = widened, -low
-                if method == HEADS:
-                    chosen, run = (t * images + index) * blocks + block, rows.shape[1]
-                    origin += block * run
-                reach = tall, run, width * channels
-                dense(sums, floats, offsets, rows[chosen], (summed, origin), reach, method == DENSE_BYTES)
+                    for j in range(0, reached, LANES):
+                        store(spare, j, LANES, load(source_bytes, origin + low + j, reached - j))
+                    floats, origin = spare, -low
+                if method == DENSE:
+                    lines, pieces = lines_at_once(chunks, tall, block_width), len(chunks)
+                for piece in range(0, pieces, lines):
+                    start, row, words = chunks[piece]
+                    if method == HEADS:
+                        chosen, words = (t * images + index) * blocks + block, rows.shape[1]
+                        start = block * words
+                    reach = lines, run if method == DENSE_BYTES else words, pitch
+                    dense(
+                        sums,
+                        floats,
+                        offsets,
+                        rows[chosen],
+                        (summed, origin + start, row, run),
+                        reach,
+                        method == DENSE_BYTES,
+                    )
             if pooled > 1 and t < source_steps:
                 _keep_largest(sums, pixels, pooled, block_width)
             place = t, all_pixels * total, first, pixels, column, used, block_width, total, remembers
