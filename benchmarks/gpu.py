@@ -17,7 +17,7 @@ import torch
 from harness import race, report
 
 _TESTS = [sys.executable, "-m", "pytest", "-q", "-n6", "--dist=worksteal", "-rf", "--tb=short", "-m", "gpu"]
-_SECONDS_TO_GET_READY = 330
+_SECONDS_TO_GET_READY = 300
 
 
 def main() -> int:

@@ -1,5 +1,5 @@
-import dataclasses
 import copy
+import dataclasses
 import math
 
 import pytest

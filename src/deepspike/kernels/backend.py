@@ -38,20 +38,25 @@ def reference(enabled: bool = True) -> Iterator[None]:
         _use_reference = before
 
 
+def _kind(x: Tensor) -> str:
+    """`x.device.type`, which takes longer than many a small layer's kernel can spare."""
+    return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+
+
 def serves(x: Tensor) -> bool:
     """Whether kernels will run `x`. Tracers, exporters and `torch.func` get plain operations instead."""
     if _use_reference or type(x) not in (Tensor, torch.nn.Parameter):
         return False
-    if x.dtype not in _DTYPES.get(x.device.type, ()) or x.numel() == 0:
+    if x.dtype not in _DTYPES.get(_kind(x), ()) or x.numel() == 0:
         return False
     return torch.compiler.is_compiling() or not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def on_numba(x: Tensor) -> bool:
     """Whether `x`, which the kernels serve, may go to the CPU's directly and not through `kernels.ops`."""
-    return _PACKAGES[x.device.type] == _NUMBA and not torch.compiler.is_compiling()
+    return _PACKAGES[_kind(x)] == _NUMBA and not torch.compiler.is_compiling()
 
 
 def kernels_for(x: Tensor) -> Any:
     """The kernel package of `x`'s device, imported on first use because Numba and Triton load slowly."""
-    return _package(_PACKAGES[x.device.type])
+    return _package(_PACKAGES[_kind(x)])

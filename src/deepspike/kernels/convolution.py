@@ -32,7 +32,7 @@ class Library(NamedTuple):
 
 
 class Pointwise:
-    """A 1×1 convolution as PyTorch's matrix products, which in bfloat16 are up to a quarter faster."""
+    """A 1×1 convolution as PyTorch's matrix products, which can be a quarter faster."""
 
     @staticmethod
     def _rows(x: Tensor) -> Tensor:
@@ -73,12 +73,14 @@ def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dty
     """The best way to run this convolution in `dtype`: anything with `Library`'s two methods."""
     if not x.is_cpu or dtype not in (torch.float32, torch.bfloat16):
         return library
-    from deepspike.kernels.cpu import depthwise, winograd
+    from deepspike.kernels.cpu import depthwise, simd, winograd
 
     side = weight.shape[2]
     if weight.shape[3] != side or side % 2 == 0 or library[:3] != ((1, 1), (side // 2,) * 2, (1, 1)):
         return library
-    if side == 1 and library.groups == 1 and dtype == torch.bfloat16:
+    # In float32 the products are MKL's, which gain on wide layers, and on Intel's CPUs only.
+    suits_mkl = simd.HAS_AVX512 and not simd.IS_AMD and min(weight.shape[:2]) >= 128
+    if side == 1 and library.groups == 1 and (dtype == torch.bfloat16 or suits_mkl):
         return Pointwise
     if library.groups == len(weight) == x.shape[1] and depthwise.suits(weight):
         return depthwise

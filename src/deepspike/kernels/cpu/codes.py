@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from deepspike.kernels.cpu.launch import launch, repeat_channels, split, starts_of_part, threaded
+from deepspike.kernels.cpu.launch import as_array, launch, repeat_channels, split, starts_of_part, threaded
 from deepspike.kernels.cpu.simd import LANES, absolute, floor, load, store, where
 
 Array = np.ndarray
@@ -28,5 +28,5 @@ def _round_to_codes(x: Array, units: Array, offsets: Array, most: float, signed:
 def round_to_codes(x: Tensor, units: Tensor, offsets: Tensor, most: float, signed: bool, out: Tensor) -> None:
     """out = unit · clip(round(x/unit + offset), 0 or −most, most), for contiguous x [..., C]. Ties round outwards."""
     span, parts = split(x.numel(), len(units))
-    tables = repeat_channels(units, span), repeat_channels(offsets, span)
+    tables = repeat_channels(as_array(units), span), repeat_channels(as_array(offsets), span)
     launch(_round_to_codes, x.view(-1), *tables, float(most), signed, out.view(-1), parts)

@@ -1,5 +1,7 @@
 """Norm, neuron and join on the CPU. A span runs through all its steps while its potentials stay in cache."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,8 @@ from deepspike.kernels.cpu.launch import (
     aligned_floats,
     as_array,
     inlined,
-    launch,
     repeat_channels,
+    run,
     specialised,
     split,
     starts_of_part,
@@ -244,6 +246,7 @@ def _recharge_loops(layer: tuple, charged: Array, out: Array, sums: Array, part:
     for start in starts:
         for j in range(0, min(span, size - start), LANES):
             at, count = start + j, LANES if s.whole_vectors else size - start - j
+            prefetch(x, at + span)
             potential = splat(d.rest)
             if s.table:
                 before = load(charged, at, count)
@@ -271,7 +274,7 @@ def _steps(x: Tensor | None, like: Array) -> Array:
 
 
 def _table(table: Tensor | None, span: int) -> Array:
-    return _NO_TABLE if table is None else repeat_channels(table, span)
+    return _NO_TABLE if table is None else repeat_channels(as_array(table), span)
 
 
 def _layer(x: Tensor, table: Tensor | None, leak: Tensor | None, shortcut: Tensor | None, dynamics: Dynamics) -> tuple:
@@ -282,12 +285,17 @@ def _layer(x: Tensor, table: Tensor | None, leak: Tensor | None, shortcut: Tenso
     return rows, _table(table, span), _steps(shortcut, rows), dynamics, span, parts
 
 
-def _switches(layer: tuple, steps: int, **present: Any) -> _Switches:
-    x, table, _, d, *_ = layer
-    shape = int(x.shape[1] % LANES == 0), int(steps == 1), int(table.size > 0)
+@lru_cache(maxsize=1024)
+def _switches_for(d: Dynamics, shape: tuple[bool, ...], **present: bool) -> _Switches:
     divides = 0 if d.divisor == 1 else 1 if d.divisor.bit_count() == 1 else 2
-    flags = {name: int(bool(value)) for name, value in present.items()}
-    return _Switches(*[getattr(d, name) for name in _CHOICES], *shape, divides, **flags)  # type: ignore[call-arg]
+    flags = {name: int(value) for name, value in present.items()}
+    return _Switches(*[getattr(d, name) for name in _CHOICES], *map(int, shape), divides, **flags)  # type: ignore[call-arg]
+
+
+def _switches(layer: tuple, steps: int, **present: Any) -> _Switches:
+    x, table, _, d, _, _ = layer
+    shape = x.shape[1] % LANES == 0, steps == 1, table.size > 0
+    return _switches_for(d, shape, **{name: bool(value) for name, value in present.items()})
 
 
 def fire_forward(
@@ -305,7 +313,7 @@ def fire_forward(
     layer = _layer(x, table, leak, shortcut, dynamics)
     outputs = _steps(out, layer[0]), _NO_BYTES if counts is None else _bytes(counts), _steps(currents, layer[0])
     s = _switches(layer, len(outputs[0]), counts=outputs[1].size, gates=gates, currents=outputs[2].size)
-    launch(_forward(s, outputs[0].size), *layer, *outputs, s)
+    run(_forward(s, outputs[0].size), *layer, *outputs, s)
 
 
 def _bytes(counts: Tensor) -> Array:
@@ -333,19 +341,33 @@ def fire_backward(
     s = _switches(layer, steps, gates=gates is not None, still=len(rows) < steps, **present)
     inputs = grad, grad_currents, pull, _NO_BYTES if gates is None else _bytes(gates), steps
     outputs = _steps(grad_x, rows), _steps(grad_shortcut, rows), table_sums, leak_sums
-    launch(_backward(s, steps * rows.shape[1]), *layer, *inputs, *outputs, s)
+    run(_backward(s, steps * rows.shape[1]), *layer, *inputs, *outputs, s)
     if table is not None and grad_table is not None:
         table_sums.sum(0).reshape(*table.shape[:2], -1, table.shape[2]).sum(2, out=grad_table.numpy())
     if leak is not None:
         grad_leak.fill_(leak_sums.sum())
 
 
+def recharger(x: Tensor, leak: Tensor | None, dynamics: Dynamics, charged: Tensor | None, out: Tensor) -> Callable:
+    """A function of a step of x, and of the last step's table [2, 1, C] or None, that runs `recharge`.
+
+    It gives the moments [2, 1, C] of `out`, which may be `charged` itself. What all steps share is done here.
+    """
+    layer = rows, _, _, dynamics, _, _ = _layer(x, None, leak, None, dynamics)
+    size, channels, after = rows.shape[1], x.shape[-1], out.numpy().reshape(1, -1)
+    (span, parts), before, first = split(size, channels), _steps(charged, after), _switches(layer, 1)
+    later = first._replace(table=1)
+
+    def step(t: int, table: Array | None) -> Array:
+        sums, s = np.zeros((parts, 1, 3, span), np.float32), first if table is None else later
+        repeated = _NO_TABLE if table is None else repeat_channels(table, span)
+        run(_recharge(s, size), rows[t : t + 1], repeated, dynamics, span, before, after, sums, s)
+        return moments_of_sums(sums, size, channels)
+
+    return step
+
+
 def recharge(
     x: Tensor, table: Tensor | None, leak: Tensor | None, dynamics: Dynamics, charged: Tensor | None, out: Tensor
-) -> Array:
-    """Also gives the moments [2, 1, C] of `out`, which may be `charged` itself."""
-    layer = rows, repeated, _, dynamics, _, _ = _layer(x, table, leak, None, dynamics)
-    span, parts = split(rows.size, x.shape[-1])
-    sums, after, s = np.zeros((parts, 1, 3, span), np.float32), out.numpy().reshape(1, -1), _switches(layer, 1)
-    launch(_recharge(s, rows.size), rows, repeated, dynamics, span, _steps(charged, after), after, sums, s)
-    return moments_of_sums(sums, rows.size, x.shape[-1])
+) -> None:
+    recharger(x, leak, dynamics, charged, out)(0, None if table is None else as_array(table))

@@ -129,9 +129,8 @@ def starts_of_part(part: int, parts: int, size: int, span: int) -> range:
     return range(spans * part // parts * span, spans * (part + 1) // parts * span, span)
 
 
-def repeat_channels(table: Tensor, span: int) -> np.ndarray:
+def repeat_channels(rows: np.ndarray, span: int) -> np.ndarray:
     """A table [..., C] repeated to [..., span]."""
-    rows = as_array(table)
     return rows[..., None, :].repeat(span // rows.shape[-1], -2).reshape(*rows.shape[:-1], span)
 
 

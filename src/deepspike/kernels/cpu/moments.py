@@ -9,8 +9,8 @@ from torch import Tensor
 from deepspike.kernels.cpu.launch import (
     as_array,
     inlined,
-    launch,
     repeat_channels,
+    run,
     small,
     split,
     starts_of_part,
@@ -82,7 +82,7 @@ def measure(x: Tensor, out: Tensor) -> None:
     rows = as_array(x).reshape(groups, -1)
     span, parts = split(rows.shape[1], channels)
     sums = np.zeros((parts, groups, 3, span), np.float32)
-    launch(_measure, rows, sums)
+    run(_measure, rows, sums)
     out.numpy()[:] = moments_of_sums(sums, rows.shape[1], channels)
 
 
@@ -106,4 +106,4 @@ def add_affine(x: Tensor, table: Tensor, base: Tensor, out: Tensor) -> None:
     _, groups, channels = table.shape
     rows, before, after = (as_array(tensor).reshape(groups, -1) for tensor in (x, base, out))
     span, parts = split(rows.shape[1], channels)
-    launch(_add_affine, rows, repeat_channels(table, span), before, after, parts)
+    run(_add_affine, rows, repeat_channels(as_array(table), span), before, after, parts)

@@ -24,7 +24,9 @@ WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 # Of the CPU that Numba compiles for, which its cache is keyed by.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_, _NAME, _LISTED = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = _LISTED.split(",")
+IS_AMD = _NAME.startswith("znver")
 HAS_AVX512 = {"+avx512bw", "+avx512vl"} <= {*_FEATURES}
 """Whether there are 32 registers of a whole vector each, and loads and stores under a mask."""
 HAS_BFLOAT16 = HAS_AVX512 and "+avx512bf16" in _FEATURES

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepspike.kernels.cpu.fire import recharge
+from deepspike.kernels.cpu.fire import recharger
 from deepspike.kernels.cpu.launch import as_array, inlined, small
 from deepspike.kernels.cpu.moments import measure
 from deepspike.kernels.dynamics import Dynamics, Statistics
@@ -106,10 +106,10 @@ def normalise(
     settings = measured, arrays[:3], window, norm.eps
     if dynamics.norm_potential:
         charged = empty(x, x.shape[1:], torch.float32)
+        recharge, filled, last_step = recharger(x, leak, dynamics, charged, charged), table.numpy(), x.shape[0] - 1
         for t in range(rows):
-            step, last = x[min(t, x.shape[0] - 1), None], table[:, t - 1 : t] if t else None
-            measured[:, t : t + 1] = recharge(step, last, leak, dynamics, charged, charged)
-            _fill(table.numpy(), t, t + 1, *settings)
+            measured[:, t : t + 1] = recharge(min(t, last_step), filled[:, t - 1 : t] if t else None)
+            _fill(filled, t, t + 1, *settings)
     else:
         measure(x, moments)
         _fill(table.numpy(), 0, rows, *settings)
