@@ -37,10 +37,10 @@ FAMILIES = [
 
 
 def seconds(run: Callable[[], object]) -> float:
-    """The best of as many turns as fit in half a second, after one to warm up."""
+    """The best of two turns, or of as many as fit in half a second, after one to warm up."""
     run()
     times = []
-    while sum(times) < 0.5:
+    while sum(times) < 0.5 or len(times) < 2:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

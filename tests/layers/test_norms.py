@@ -78,3 +78,16 @@ def test_tet_loss_by_hand():
     entropy = (torch.tensor(2.0).log() + torch.tensor(4 / 3).log()) / 2
     distance = (3 + (torch.tensor(3.0).log() - 1) ** 2) / 4
     torch.testing.assert_close(ds.training.tet_loss(steps, torch.tensor([1]), 0.25), 0.75 * entropy + 0.25 * distance)
+
+
+@pytest.mark.parametrize(
+    ("parts", "cure"),
+    [
+        ((torch.nn.Identity(), ds.nn.BatchNorm(3), ds.nn.LIF), r"give LIF\("),
+        ((torch.nn.Conv2d(3, 3, 1), ds.nn.BatchNorm(3)), "use ds.nn.Conv2d"),
+        ((torch.nn.Identity(), torch.nn.BatchNorm2d(3)), "use ds.nn.BatchNorm"),
+    ],
+)
+def test_a_unit_names_the_cure_for_a_wrong_part(parts, cure):
+    with pytest.raises(ds.InputError, match=cure):
+        ds.nn.Unit(*parts)

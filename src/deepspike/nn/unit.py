@@ -61,6 +61,13 @@ def is_watched(module: nn.Module | None) -> bool:
     )
 
 
+def _require_layer(part: Any, name: str) -> None:
+    if isinstance(part, type):
+        raise InputError(f"A Unit's {name} is a layer and not a class: give {part.__name__}(...).")
+    if ours := {nn.Conv2d: "Conv2d", nn.BatchNorm2d: "BatchNorm", nn.MaxPool2d: "MaxPool2d"}.get(type(part)):
+        raise InputError(f"PyTorch's {type(part).__name__} has no time axis. As a Unit's {name}, use ds.nn.{ours}.")
+
+
 class _AfterBias(NamedTuple):
     """The tables of `norm` for x + `bias`, rewritten for x, which spares a pass to add the bias."""
 
@@ -103,6 +110,8 @@ class Unit(nn.Module):
         super().__init__()
         if join is not None:
             require_known(join, JOINS, "join")
+        for name, part in ("synapse", synapse), ("norm", norm), ("neuron", neuron):
+            _require_layer(part, name)
         self.synapse, self.norm, self.neuron, self.join, self.stream = synapse, norm, neuron, join, stream
         if not 0 <= drop_path < 1 or (drop_path and join != "current"):
             raise InputError(f"drop_path must be from 0 to below 1, and needs join='current'; it is {drop_path}.")

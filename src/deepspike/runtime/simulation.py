@@ -1,6 +1,6 @@
 """Running a network as a chip would: past the first layer, every synapse receives only 0 or 1."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from deepspike import graph
 from deepspike.errors import InputError, require_known, some_of
 from deepspike.graph import Coincidences, Conv, Fire, Kind, Network, Step, Synapse
 from deepspike.graph.products import run_counting_products
+from deepspike.kernels.reference import widen
 from deepspike.nn import SFA, AttentionProduct
 from deepspike.runtime.asynchronous import deliver
 from deepspike.runtime.runs import Run, Traffic
@@ -17,36 +18,44 @@ from deepspike.runtime.runs import Run, Traffic
 
 def _whole_spikes(name: str, x: Tensor, kind: Kind) -> Tensor:
     """The counts in `x`, once they are seen to be nothing else."""
-    counts = (x / kind.unit).round()
-    if not x.isfinite().all():
+    units = x if kind.unit == 1 else x / kind.unit
+    counts = units.round()
+    error = (units - counts).abs_().amax()
+    if not error.isfinite():
         raise InputError(f"The input of {name} is not finite. Check the samples and the weights for NaN.")
     slack = 0 if kind.unit == 1 else 8 * torch.finfo(x.dtype).eps * kind.most
-    if counts.min() < 0 or counts.max() > kind.most or (x / kind.unit - counts).abs().max() > slack:
+    if counts.amin() < 0 or counts.amax() > kind.most or error > slack:
         raise InputError(f"{name} receives values that are not spikes. Put a neuron before it, and use float32.")
     return counts
 
 
-def _front_loaded(counts: Tensor) -> Iterator[Tensor]:
+def _front_loaded(counts: Tensor) -> Iterable[Tensor]:
     """The sub-steps of zeros and ones that add up to `counts`, until the last in which anything fires."""
-    return ((counts >= sub_step).to(counts.dtype) for sub_step in range(1, max(1, int(counts.max())) + 1))
+    last = int(counts.amax())
+    return [counts] if last <= 1 else (torch.ge(counts, n + 1, out=torch.empty_like(counts)) for n in range(last))
+
+
+def _over_channels(spikes: Tensor) -> Tensor:
+    """Maps [..., C, H, W] or features [..., C] summed to one channel, in float64."""
+    return widen(spikes).sum(-3 if spikes.ndim > 3 else -1, keepdim=True).double()
 
 
 def _total(x: Tensor) -> int:
     return int(x.sum(dtype=torch.float64))
 
 
-def _note(traffic: Traffic, spikes: Tensor) -> None:
-    """Count spikes that arrive together. The leading axes are step and sample, or one axis for both."""
-    rows = spikes.reshape(spikes.shape[: 1 + spikes.ndim % 2].numel(), -1).sum(1, dtype=torch.float64)
+def _note(traffic: Traffic, sent: Tensor) -> None:
+    """Count spikes that arrive together, summed over channels. Step and sample lead, as two axes or one."""
+    rows = sent.reshape(sent.shape[: 1 + sent.ndim % 2].numel(), -1).sum(1)
     traffic.events += _total(rows)
     traffic.peak = max(traffic.peak, int(rows.max()))
 
 
-def _additions(layer: Synapse, train: Tensor, gate: Tensor | None) -> int:
-    """How many weights these spikes select: for a convolution, by sliding a window of ones over them."""
+def _additions(layer: Synapse, sent: Tensor, gate: Tensor | None) -> int:
+    """How many weights those spikes select: for a convolution, by sliding a window of ones over them."""
     if not isinstance(layer, Conv):
-        return _total(train) * len(layer.weight)
-    in_windows = layer.window_sums(train.sum(-3, keepdim=True).double())
+        return _total(sent) * len(layer.weight)
+    in_windows = layer.window_sums(sent)
     return _total(in_windows if gate is None else in_windows * gate) * layer.weight.shape[-4] // layer.groups
 
 
@@ -68,22 +77,24 @@ class _Simulator(graph.Interpreter):
             raise InputError(f"This network needs a clock, at {some_of(reasons, 2)}: {why}. Use the sync mode.")
 
     def _synapse(self, layer: Synapse, counts: Tensor, unit: float, traffic: Traffic) -> Tensor:
-        sums: Any = 0
+        sums: Any = None
         gate = layer.gate(counts) if isinstance(layer, Conv) and layer.gated else None
         if self.clocked:
             for train in _front_loaded(counts):
-                sums += layer.currents(train, None)
-                _note(traffic, train)
-                traffic.additions += _additions(layer, train, gate)
+                currents, sent = layer.currents(train, None), _over_channels(train)
+                sums = currents if sums is None else sums + currents
+                _note(traffic, sent)
+                traffic.additions += _additions(layer, sent, gate)
         else:
             sums, additions = deliver(layer, counts, gate)
-            _note(traffic, counts)
+            _note(traffic, _over_channels(counts))
             traffic.additions += additions
         # The bias is added once, and not at each sub-step.
         bias: Tensor = layer.bias
         if isinstance(layer, Conv):
             bias = (bias[: len(sums), None] if layer.per_step else bias)[..., None, None]
-        return sums * unit + bias if gate is None else (sums * unit + bias) * gate
+        sums = (sums if unit == 1 else sums * unit) + bias
+        return sums if gate is None else sums * gate
 
     def _attention(self, layer: AttentionProduct, counts: list[Tensor], traffic: Traffic) -> Tensor:
         """M = Σ Σ K[a]ᵀ·V[b] adds 1 for each pair of spikes on a token; then each spike of Q adds a row of M."""
@@ -114,7 +125,7 @@ class _Simulator(graph.Interpreter):
             return self._synapse(layer, counts[0], kinds[0].unit, traffic)
         for x in counts:
             for spikes in _front_loaded(x) if self.clocked else [x]:
-                _note(traffic, spikes)
+                _note(traffic, _over_channels(spikes))
         unit = kinds[0].unit * kinds[1].unit
         if isinstance(layer, AttentionProduct):
             return self._attention(layer, counts, traffic) * (layer.scale * unit * kinds[2].unit)

@@ -10,7 +10,7 @@ from deepspike.errors import InputError, some_of
 from deepspike.graph import Call, Fire, Layer, Network, Step
 from deepspike.graph.calls import WIRING, function_of
 from deepspike.graph.layers import resume
-from deepspike.kernels.backend import reference, serves
+from deepspike.kernels.backend import serves
 from deepspike.nn import AttentionProduct, CentreGate, Input
 from deepspike.nn.norms import Affine
 from deepspike.nn.reparameterised import ThresholdTable
@@ -34,6 +34,10 @@ class StreamState:
 
     def __repr__(self) -> str:
         return f"StreamState(steps={self.steps})"
+
+
+class _Probe(Tensor):
+    pass
 
 
 def _each(value: Any) -> tuple[Any, ...]:
@@ -103,8 +107,8 @@ def time_sums(network: Network, frames: Tensor) -> set[str]:
 
     if not all(any(isinstance(layer, kind) for layer in network.layers) for kind in (Input, Fire)):
         raise InputError("Only a model of frames streams: one that starts with nn.Input and has spiking neurons.")
-    with reference():  # one frame is not worth compiling kernels for
-        network.run([frames[:1, :1]], visit)
+    # The kernels leave a tensor subclass alone, and one frame is not worth compiling them for.
+    network.run([frames[:1, :1].as_subclass(_Probe)], visit)
     if mixing:
         raise InputError(f"This model cannot stream, as {some_of(mixing)} may mix time steps. Give it whole clips.")
     return sums

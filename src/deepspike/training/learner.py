@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch import Tensor, distributed, nn
 
+from deepspike.data.loading import Batch
 from deepspike.models import Model
 from deepspike.nn import checkpoint_activations, synchronise_norms
 from deepspike.nn.norms import norm_momentum
@@ -18,7 +19,6 @@ from deepspike.training.devices import compute_dtype
 from deepspike.training.optimisers import make_optimiser, set_rates
 from deepspike.training.replay import Replayed
 from deepspike.training.tasks import Task, make_task
-from deepspike.training.tasks.base import Batch
 
 
 def _real_tensors(model: nn.Module) -> list[Tensor]:

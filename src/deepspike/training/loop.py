@@ -15,6 +15,7 @@ from accelerate.utils import set_seed
 
 from deepspike import storage
 from deepspike.data import Split
+from deepspike.data.loading import Loader
 from deepspike.errors import InputError, import_extra
 from deepspike.kernels.backend import reference
 from deepspike.nn.ranks import sum_over_ranks
@@ -26,7 +27,6 @@ from deepspike.training.optimisers import learning_rate
 from deepspike.training.progress import Display
 from deepspike.training.run_folder import CHECKPOINT, EXAMPLES, RUNS, History, RunFolder
 from deepspike.training.tasks import make_task, task_for
-from deepspike.training.tasks.base import Loader
 
 _SECONDS_BETWEEN_PLOTS = 30
 _GPU_STEPS_BETWEEN_READINGS = 20  # reading the loss stalls a GPU

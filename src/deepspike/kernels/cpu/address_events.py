@@ -264,7 +264,7 @@ def propagate(counts: Tensor, table: Table, window: Window, gate: Tensor | None 
     reached = np.zeros((blocks, len(offsets), width), table.rows.dtype)
     events, spikes = np.zeros((blocks, -(-len(offsets) // _SIMULATED_TILE)), np.int64), counts.flatten()
     source = torch.zeros(len(spikes) + CHUNK, dtype=torch.bool)
-    for sent in range(int(counts.max())):
+    for sent in range(int(spikes.max())):
         torch.gt(spikes, sent, out=source[:-CHUNK])
         launch(_propagate, source.view(torch.uint8), offsets, table.rows, chunks, reached, events)
     sums = np.zeros((math.prod(shape), blocks, width), reached.dtype)
