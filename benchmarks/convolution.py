@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from deepspike.kernels.convolution import Library, cpu_gains_from_bfloat16, fastest_method
-from deepspike.kernels.cpu import engine
-from deepspike.kernels.dynamics import Dynamics
+from deepspike.kernels.cpu.address_events import Window
+from deepspike.kernels.cpu.event_convolution import ByEvents
 from deepspike.kernels.memory import keep_freed_memory
 
 # Images, input and output channels, the map's side and the kernel's.
-LAYERS = [(16, 128, 128, 28, 3), (16, 32, 32, 128, 3), (32, 384, 1536, 8, 1)]
+LAYERS = [(16, 128, 128, 28, 3), (16, 512, 512, 7, 3), (4, 32, 32, 128, 3), (32, 384, 1536, 8, 1)]
 DENSITIES = 0.05, 0.1, 0.2, 0.35
 
 
@@ -29,14 +29,6 @@ def cell(run: Callable[[], Tensor], truth: Tensor) -> str:
 def passes(method: Library, x: Tensor, weight: Tensor, grad: Tensor) -> list[Callable[[], Tensor]]:
     backward = partial(method.backward, x, weight, grad)
     return [partial(method.forward, x, weight), lambda: backward(True, False)[0], lambda: backward(False, True)[1]]
-
-
-def by_events(x: Tensor, weight: Tensor) -> Tensor:
-    """The engine's sums. The weights change at every step, so laying them out is timed too."""
-    weights = engine.Weights.of(weight, (1, 1), (weight.shape[2] // 2,) * 2, depthwise=False)
-    response = engine.Response(Dynamics(), weights.by_output(torch.ones(1, 1), torch.zeros(1, 1), torch.ones(1, 1)))
-    currents = engine.respond(x.movedim(1, -1)[None].numpy(), weights, response, 1, True)[0]
-    return torch.from_numpy(currents[0]).movedim(-1, 1)
 
 
 def in_bytes(x: Tensor, weight: Tensor) -> Tensor:
@@ -72,11 +64,11 @@ def compare(images: int, before: int, after: int, size: int, side: int) -> None:
             cells = map(cell, passes(method, x.to(dtype), factors, grad.to(dtype)), truths)
             print(f"| {who}, {name} | {' | '.join(cells)} |")
     print(f"| int8 weights | {cell(partial(in_bytes, x.byte(), weight), truths[0])} | | |")
+    events = ByEvents(Window.of(x.shape[2:], weight.shape[2:], *library[:3]), 1, library)
     for density in DENSITIES:
-        x = (noise < density).float()
-        print(
-            f"| engine, {density:.0%} | {cell(partial(by_events, x.byte(), weight), library.forward(x, weight))} | | |"
-        )
+        runs = (passes(method, (noise < density).float(), weight, grad) for method in (events, library))
+        forward, _, by_weight = (cell(ours, theirs()) for ours, theirs in zip(*runs, strict=True))
+        print(f"| events, {density:.0%} | {forward} | | {by_weight} |")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from deepspike.kernels.cpu.address_events import add_events
-from deepspike.kernels.cpu.launch import inlined
+from deepspike.kernels.cpu.launch import inlined, serial
 from deepspike.kernels.cpu.simd import (
     FLOATS,
     HAS_AVX512,
@@ -33,7 +33,7 @@ Array = np.ndarray
 _PIXELS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 4, 6: 4} if HAS_AVX512 else {1: 6}
 _WIDEST = max(_PIXELS)
 _ABREAST = 8 if HAS_AVX512 else 3
-_NEAR_FLOATS = 12288  # of weights, in the first-level cache
+_NEAR_FLOATS = 24576  # of weights, that one pass over a tile reads
 SLACK = 8
 """The scratch rows and offsets that must exist past a tile's last pixel."""
 
@@ -106,7 +106,7 @@ def _multiply(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: An
     return n(sums, source, offsets, rows, types.UniTuple(n, 7), types.UniTuple(n, 3), types.boolean), generate
 
 
-@inlined
+@serial
 def dense(sums: Array, source: Array, offsets: Array, rows: Array, tile: tuple, window: tuple, whole: bool) -> None:
     """`tile` is the pixels, what to add to their offsets, the first row of weights, and the rows to a line.
 
@@ -121,9 +121,16 @@ def dense(sums: Array, source: Array, offsets: Array, rows: Array, tile: tuple, 
 
 
 @inlined
-def lines_at_once(chunks: Array, tall: int, width: int) -> int:
-    """How many of a `Reach`'s chunks, which lie above one another, `dense` should take together."""
-    return tall if tall * chunks[0, 2] * width <= _NEAR_FLOATS else 1
+def dense_by_chunks(sums: Array, source: Array, offsets: Array, rows: Array, chunks: Array, tile: tuple) -> None:
+    """Float sums in the order of a `Reach`'s chunks. Those above one another go at once if they are small.
+
+    `tile` is the pixels, what to add to their offsets, the kernel's height, and the floats in a line of the source.
+    """
+    pixels, origin, tall, pitch = tile
+    lines = tall if tall * chunks[0, 2] * rows.shape[1] <= _NEAR_FLOATS else 1
+    for index in range(0, len(chunks), lines):
+        place = pixels, origin + chunks[index, 0], chunks[index, 1], len(rows) // tall
+        dense(sums, source, offsets, rows, place, (lines, chunks[index, 2], pitch), np.bool_(False))
 
 
 @inlined

@@ -35,7 +35,7 @@ Array = np.ndarray
 
 _GROUP = 24  # a multiple of each number of pixels that the dense loops take at once
 # A longer tile uses each chunk of weights more often while it is in the cache, and spends less on its halo.
-_TILE_FLOATS = {tiles.DENSE: 12288, tiles.EVENTS: 32768, tiles.STACKED_EVENTS: 49152}
+_TILE_FLOATS = {tiles.DENSE: 24576, tiles.EVENTS: 49152, tiles.STACKED_EVENTS: 49152}
 
 _NO_BYTES, _NO_FLOATS = (np.empty(0, dtype) for dtype in (np.uint8, np.float32))
 _NO_TABLE = np.empty((0, 0, 0), np.float32)

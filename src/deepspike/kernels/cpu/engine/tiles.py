@@ -10,15 +10,13 @@ from numba import prange
 
 from deepspike.kernels import dynamics as k
 from deepspike.kernels.cpu.address_events import add_windows, locate
-from deepspike.kernels.cpu.engine.sums import SLACK, dense, depthwise, lines_at_once, stacked_events
+from deepspike.kernels.cpu.engine.neurons import step_neurons
+from deepspike.kernels.cpu.engine.sums import SLACK, dense, dense_by_chunks, depthwise, stacked_events
 from deepspike.kernels.cpu.launch import aligned_floats, inlined, serial, threaded
-from deepspike.kernels.cpu.neuron import charge, fire, reset
-from deepspike.kernels.cpu.simd import LANES, load, multiply_add, prefetch, splat, store, where
+from deepspike.kernels.cpu.simd import LANES, load, splat, store, where
 from deepspike.kernels.dynamics import Dynamics
 
 Array = np.ndarray
-
-_PIXELS_AHEAD = 24
 
 # How the sums are made.
 DENSE: Final = 0
@@ -50,82 +48,6 @@ class Plan(NamedTuple):
     blocks_outermost: int
     block: int
     """The outputs in a block."""
-
-
-@inlined
-def _of_step(x: Array, t: int, size: int) -> int:
-    """Where step `t` starts in an array that holds either every step or one for all."""
-    return t * size if len(x) > size else 0
-
-
-@inlined
-def _respond(layer: tuple, outputs: tuple, scratch: tuple, place: tuple, d: Dynamics, plain: bool) -> None:
-    """One step of the neurons. A `plain` layer has whole vectors, and nothing on its currents but one table."""
-    table, thresholds, added_bytes, added_floats, joined = layer
-    currents, spikes = outputs
-    sums, potentials = scratch
-    t, size, first, pixels, column, used, width, channels, remembers = place
-    row = min(t, table.shape[1] - 1) * table.shape[2] + column
-    limit = min(t, thresholds.shape[1] - 1) * table.shape[2] + column
-    byte_step, float_step, join_step = (
-        _of_step(added_bytes, t, size),
-        _of_step(added_floats, t, size),
-        _of_step(joined, t, size),
-    )
-    for pixel in range(pixels):
-        for j in range(0, used, LANES):
-            at, here, count = (first + pixel) * channels + column + j, pixel * width + j, LANES if plain else used - j
-            value = multiply_add(
-                load(sums, here, LANES), load(table, row + j, LANES), load(table, table.size // 3 + row + j, LANES)
-            )
-            if not plain:
-                if len(added_bytes):
-                    gain = load(table, table.size // 3 * 2 + row + j, LANES)
-                    value = multiply_add(load(added_bytes, byte_step + at, count), gain, value)
-                if len(added_floats):
-                    prefetch(added_floats, float_step + at + _PIXELS_AHEAD * channels)
-                    value = value + load(added_floats, float_step + at, count)
-                if len(currents):
-                    prefetch(currents, t * size + at + _PIXELS_AHEAD * channels)
-                    store(currents, t * size + at, count, value)
-            if d.firing == k.PASS:
-                continue
-            if remembers:
-                value = charge(load(potentials, here, LANES), value, d)
-            trigger = value
-            if not plain and thresholds.size:
-                trigger = value * load(thresholds, limit + j, LANES) + load(
-                    thresholds, thresholds.size // 2 + limit + j, LANES
-                )
-            fired = fire(trigger, d)
-            if remembers:
-                store(potentials, here, LANES, reset(value, fired, d))
-            if len(joined):
-                other = load(joined, join_step + at, count)
-                fired = fired + other if d.join == k.ADD else (fired if d.join == k.AND else 1 - fired) * other
-            store(spikes, t * size + at, count, fired)
-
-
-@inlined
-def _with_firing(d: Dynamics, firing: int, soft_reset: int) -> Dynamics:
-    return Dynamics(firing, d.leak, d.decay_input, d.threshold, d.rest, soft_reset, 1, 0, 0.0, d.levels, 1, d.join, 0)
-
-
-@inlined
-def _respond_quickly(layer: tuple, outputs: tuple, scratch: tuple, place: tuple, d: Dynamics) -> None:
-    """The commonest layers get copies of the loops in which their switches are constants."""
-    extras = layer[1].size + len(layer[2]) + len(layer[3]) + len(outputs[0]) + place[5] % LANES
-    counts = d.firing == k.COUNT_EVEN and not place[8]
-    if not extras and d.firing == k.SPIKE and not d.soft_reset and place[8]:
-        _respond(layer, outputs, scratch, (*place[:8], True), _with_firing(d, k.SPIKE, 0), True)
-    elif not extras and counts:
-        _respond(layer, outputs, scratch, (*place[:8], False), _with_firing(d, k.COUNT_EVEN, 1), True)
-    elif d.firing == k.PASS:
-        _respond(layer, outputs, scratch, (*place[:8], False), _with_firing(d, k.PASS, 1), False)
-    elif counts:
-        _respond(layer, outputs, scratch, (*place[:8], False), _with_firing(d, k.COUNT_EVEN, 1), False)
-    else:
-        _respond(layer, outputs, scratch, place, d, False)
 
 
 @inlined
@@ -167,7 +89,7 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
     sums, potentials = aligned_floats((tile * pooled + SLACK) * block_width), aligned_floats(tile * block_width)
     offsets, spare = np.zeros(tile * pooled + SLACK, np.intp), aligned_floats(0)
     places, in_turn = np.empty_like(offsets), np.empty(0, np.intp)
-    part, parts = share
+    (part, parts), zero = share, np.intp(0)
     for task in range(blocks * tiles * part // parts, blocks * tiles * (part + 1) // parts):
         block, index = divmod(task, tiles) if blocks_outermost else (task % blocks, task // blocks)
         first, column = index * tile, block * span
@@ -185,7 +107,7 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
                 in_turn = np.arange(0, reached, channels)
         if len(spare) < room:
             spare = aligned_floats(room)
-        in_layer, in_tile = (first * total + column, total), (np.intp(0), block_width)
+        in_layer, in_tile = (first * total + column, total), (zero, block_width)
         if len(before):
             _copy(before, in_layer, potentials, in_tile, pixels, used)
         elif remembers:
@@ -208,33 +130,30 @@ def _run_part(sources: tuple, layer: tuple, outputs: tuple, states: tuple, numbe
                 depthwise(sums, source_bytes, offsets, rows[block], (pixels, origin + column, used), box)
             elif method == DEPTHWISE:
                 depthwise(sums, source_floats, offsets, rows[block], (pixels, origin + column, used), box)
+            elif method == HEADS:
+                head, narrow = rows[(t * images + index) * blocks + block], rows.shape[1]
+                place_of_head = summed, origin + block * narrow, zero, narrow
+                dense(sums, source_floats, offsets, head, place_of_head, (tall, narrow, pitch), np.bool_(False))
+            elif method == DENSE_BYTES:
+                dense(
+                    sums,
+                    source_floats,
+                    offsets,
+                    rows[block],
+                    (summed, origin, zero, run),
+                    (tall, run, pitch),
+                    np.bool_(True),
+                )
+            elif len(source_bytes):  # widening them here keeps the floats in the cache
+                for j in range(0, reached, LANES):
+                    store(spare, j, LANES, load(source_bytes, origin + low + j, reached - j))
+                dense_by_chunks(sums, spare, offsets, rows[block], chunks, (summed, -low, tall, pitch))
             else:
-                chosen, floats, lines, pieces = block, source_floats, tall, 1
-                if len(source_bytes):  # widening them here keeps the floats in the cache
-                    for j in range(0, reached, LANES):
-                        store(spare, j, LANES, load(source_bytes, origin + low + j, reached - j))
-                    floats, origin = spare, -low
-                if method == DENSE:
-                    lines, pieces = lines_at_once(chunks, tall, block_width), len(chunks)
-                for piece in range(0, pieces, lines):
-                    start, row, words = chunks[piece]
-                    if method == HEADS:
-                        chosen, words = (t * images + index) * blocks + block, rows.shape[1]
-                        start = block * words
-                    reach = lines, run if method == DENSE_BYTES else words, pitch
-                    dense(
-                        sums,
-                        floats,
-                        offsets,
-                        rows[chosen],
-                        (summed, origin + start, row, run),
-                        reach,
-                        method == DENSE_BYTES,
-                    )
+                dense_by_chunks(sums, source_floats, offsets, rows[block], chunks, (summed, origin, tall, pitch))
             if pooled > 1 and t < source_steps:
                 _keep_largest(sums, pixels, pooled, block_width)
             place = t, all_pixels * total, first, pixels, column, used, block_width, total, remembers
-            _respond_quickly(layer, outputs, (sums, potentials), place, d)
+            step_neurons(layer, outputs, (sums, potentials), place, d)
         if len(after):
             _copy(potentials, in_tile, after, in_layer, pixels, used)
 
