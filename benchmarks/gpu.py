@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import seven_block_net
@@ -40,10 +41,16 @@ def main() -> int:
         cases |= script.cases(options)
     options.deadline = start + _SECONDS_TO_GET_READY
     with subprocess.Popen(_TESTS, cwd=Path(__file__).parents[1]) as tests:
+
+        def end_tests() -> None:
+            with suppress(subprocess.TimeoutExpired):
+                tests.wait(max(0, options.deadline - time.time()))
+            tests.terminate()
+
         everyone = {(title, name): make for title, contenders in cases.items() for name, make in contenders.items()}
-        results = race(everyone, options, before_timing=tests.wait)
-    for title, contenders in cases.items():
-        report(title, {name: results[title, name] for name in contenders})
+        results = race(everyone, options, before_timing=end_tests)
+    for title in sorted(cases, key=lambda title: not results[title, "deepspike"]):  # a failure of ours ends the report
+        report(title, {name: results[title, name] for name in cases[title]})
     print(f"\n{time.time() - start:.0f} s in all")
     return tests.returncode
 

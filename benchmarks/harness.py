@@ -6,7 +6,6 @@ that a machine whose speed drifts is fair to all.
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -104,8 +103,10 @@ def _measure_memory(job: Job, on_gpu: bool) -> Result:
     elif sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak of compiling
     kept = _kept_bytes(job)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Result(kept / MIB, (torch.cuda.max_memory_allocated() if on_gpu else resident) / MIB)
+    if on_gpu or sys.platform != "linux":
+        return Result(kept / MIB, torch.cuda.max_memory_allocated() / MIB if on_gpu else 0)
+    peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return Result(kept / MIB, int(peak_kib) / 1024)
 
 
 def turn_ms(step: Callable[[], object], on_gpu: bool) -> float:
@@ -161,7 +162,7 @@ def race(
     on_gpu = options.device == "cuda"
 
     def ask(name: Any, order: str | None) -> Any:
-        with suppress(EOFError):
+        with suppress(EOFError, OSError):
             if order:
                 pipes[name].send(order)
             if order or pipes[name].poll(options.deadline and max(0, options.deadline - time.time())):
@@ -181,8 +182,9 @@ def race(
         before_timing()
         results = {name: ask(name, "memory") for name in list(processes)}
         for _ in range(options.turns):
-            for name in processes:
+            for name in list(processes):
                 results[name].turns_ms.append(ask(name, "time"))
+        results = {name: results[name] for name in processes}
         for name in list(processes) if on_gpu else ():
             results[name].replayed_ms = ask(name, "replay")
     finally:

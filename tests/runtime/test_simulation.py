@@ -65,6 +65,14 @@ def test_a_neuron_that_gives_real_values_is_not_taken_for_spikes():
     assert not run.layers and "head.4" in run.real_valued
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("shape", [(1, 2, 8, 5, 5), (1, 2, 32, 5, 5), (1, 2, 16, 1, 1)])
+def test_spikes_that_do_not_fit_a_synapse_are_refused(shape, mode):
+    for synapse in ds.nn.Conv2d(16, 16, 3, padding=0), torch.nn.Linear(4, 4):
+        with pytest.raises(ds.InputError):
+            ds.simulate(torch.nn.Sequential(ds.nn.SFA(), synapse), torch.ones(shape), mode)
+
+
 def test_the_simulator_checks_what_a_synapse_receives(monkeypatch):
     model = copy.deepcopy(specimen("sew_add"))
     monkeypatch.setattr(ds.graph.Fire, "forward", lambda self, x: x.sigmoid())

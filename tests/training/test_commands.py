@@ -260,6 +260,16 @@ def test_copies_of_a_photo_are_not_on_both_sides_of_the_split(run, tmp_path):
     assert result["samples"] == run("eval", tmp_path / "run", "--data", data)["samples"] <= 12
 
 
+def test_files_that_only_share_their_middle_are_not_copies(run, tmp_path):
+    for index in range(40):
+        pixels = np.full((80, 80, 3), 255, np.uint8)
+        pixels[0] = index
+        (folder := tmp_path / "scans" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels if index < 16 else pixels * 0 + index).save(folder / f"{index}.bmp")
+    settings = "--model", "sew_tiny", "--epochs", "1", "--image-size", "8", "--holdout", "0.2"
+    assert run("train", "--data", tmp_path / "scans", "--out", tmp_path / "run", *settings)["samples"] == 8
+
+
 def test_near_misses_get_their_own_cure(refusal, trained, photos, tmp_path):
     (tmp_path / "photos.zip").touch()
     assert "Unpack it" in refusal("train", "--data", tmp_path / "photos.zip")

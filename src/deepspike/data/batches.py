@@ -51,7 +51,8 @@ class Batches(Loader):
 
     def check_files(self) -> None:
         if self._held is None:  # a held split was read on construction
-            super().check_files()
+            with naming_other_faults(self.split):
+                super().check_files()
 
     def _batch(self, epoch: int, step: int, indices: np.ndarray) -> Batch:
         augmentation, labels = self.augmentation, torch.from_numpy(self.split.labels[indices])

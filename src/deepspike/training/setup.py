@@ -1,6 +1,7 @@
 """From a recipe to its data splits, and the model that it starts from."""
 
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,20 @@ def fingerprint(split: Split) -> int:
     return zlib.crc32(repr((split.classes, sample.keys())).encode() + split.labels.tobytes())
 
 
+def _among_or_copies(whole: Split, part: Split) -> np.ndarray:
+    """Which samples equal one of `part`. A key covers only the middle of a file, so a match is then read in full."""
+    keys, found = np.array(whole.keys()), np.isin(whole.rows, part.rows)
+    suspects = np.flatnonzero(np.isin(keys, keys[found]) & ~found)
+    checksum = cache(lambda path: zlib.crc32(path.read_bytes()) if path.exists() else 0)
+
+    def identity(index: int) -> tuple[str, int]:
+        return keys[index], checksum(whole.fetch(index)[0])
+
+    originals = set(map(identity, np.flatnonzero(found & np.isin(keys, keys[suspects]))))
+    found[suspects] = [identity(index) in originals for index in suspects]
+    return found
+
+
 def rows_to_hold_out(recipe: Recipe, splits: dict[str, Split]) -> list[int]:
     """The rows of "train" to validate on, if any: never those that the `init` model has trained on.
 
@@ -60,6 +75,6 @@ def rows_to_hold_out(recipe: Recipe, splits: dict[str, Split]) -> list[int]:
     train = splits["train"]
     seen = RunFolder(recipe.init).has_trained_on(train) if recipe.init else None
     held = train.hold_out(recipe.holdout or _DEFAULT_HOLDOUT, recipe.seed, seen)[1]
-    with_copies = np.isin(train.keys(), held.keys())
+    with_copies = _among_or_copies(train, held)
     leaves_enough = with_copies.mean() <= 0.5 and set(train.labels[~with_copies]) == set(train.labels)
     return (train.subset(with_copies) if leaves_enough else held).rows.tolist()

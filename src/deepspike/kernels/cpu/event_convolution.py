@@ -165,7 +165,7 @@ class ByEvents(NamedTuple):
     window: Window
     divisor: int
     dense: Any
-    """The method for the input's gradient, and for spikes that are not finite."""
+    """The method for the input's gradient, and for the output if the spikes are not finite."""
 
     def _layer(self, x: Tensor) -> tuple[tuple[Any, ...], bool]:
         """The counts as padded bytes and their `Reach`, and whether x is finite."""
