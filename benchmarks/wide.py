@@ -143,7 +143,7 @@ def on_the_command_line(home: Path) -> Iterator[Case]:
     yield "deepspike convert, 2 photos", convert, start
     path = recording(home / "clip.aedat", 1_000_000)
     ds.save(ds.create_model("sew_7b"), home / "events")
-    yield "deepspike show", ours("show", path, "--overwrite"), start
+    yield "deepspike show", ours("show", path, "--out", home / "clip.png", "--overwrite"), start
     yield "deepspike predict --stream", ours("predict", home / "events", path, "--stream"), start
 
 
