@@ -79,7 +79,7 @@ def fastest_method(x: Tensor, weight: Tensor, library: Library, dtype: torch.dty
     if weight.shape[3] != side or side % 2 == 0 or library[:3] != ((1, 1), (side // 2,) * 2, (1, 1)):
         return library
     # In float32 the products are MKL's, which gain on wide layers, and on Intel's CPUs only.
-    suits_mkl = simd.HAS_AVX512 and not simd.IS_AMD and min(weight.shape[:2]) >= 128
+    suits_mkl = simd.HAS_AVX512 and not simd.IS_AMD and min(weight.shape[:2]) >= 96
     if side == 1 and library.groups == 1 and (dtype == torch.bfloat16 or suits_mkl):
         return Pointwise
     if library.groups == len(weight) == x.shape[1] and depthwise.suits(weight):

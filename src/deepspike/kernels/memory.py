@@ -56,7 +56,7 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
     """
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
-    if sys.platform != "linux" or type(like) is not Tensor or not like.is_cpu or size < 2 * _HUGE_PAGE:
+    if sys.platform != "linux" or type(like) is not Tensor or not like.is_cpu or size < _HUGE_PAGE:
         return like.new_empty(shape, dtype=dtype)
     return like.new_empty(0, dtype=dtype).set_(_leased(size).untyped_storage()).resize_(shape)
 

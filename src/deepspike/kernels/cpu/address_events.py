@@ -139,11 +139,12 @@ def locate(offsets: Array, corners: Array, first: int, pixels: int) -> None:
 
 
 @intrinsic
-def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: Any, stack: Any) -> Any:
+def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: Any, stack: Any, ahead: Any) -> Any:
     """Add the events of one chunk into `sums` [pixels, width], and return how many there were.
 
     `place` is the pixels, what to add to their offsets, the chunk's first row and its length, and the width.
     A `stack` that is not None says how far apart the sums and the rows are for each of a kernel's three lines.
+    Unless it is None, `ahead` is an array, a start, a step and a count: each of that many pixels fetches a row of it.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -210,16 +211,21 @@ def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: A
             for total, target in zip(totals, targets, strict=True):
                 builder.store(builder.load(total), target, align=1)
 
+        def fetch_row(pixel: Any, size: int) -> None:
+            array, start, step, count = cgutils.unpack_tuple(builder, arguments[6])
+            with builder.if_then(builder.icmp_signed("<", pixel, count)):
+                data = context.make_array(signature.args[6][0])(context, builder, array).data
+                for j in range(0, size, LANES):
+                    fetch(builder, builder.gep(data, [builder.add(builder.add(start, n(j)), builder.mul(pixel, step))]))
+
         def add_listed(listed: Any, size: int) -> None:
             # The end of a pixel's loop is often mispredicted, so the next word is loaded before it.
             upcoming = cgutils.alloca_once_value(builder, builder.load(words))
             with cgutils.for_range(builder, listed) as loop:
                 bits, pixel = builder.load(upcoming), item(owners, loop.index)
                 builder.store(item(words, builder.add(loop.index, n(1))), upcoming)
-                if size > 4 * LANES:  # each of the first pixels fetches a row of the next chunk
-                    with builder.if_then(builder.icmp_signed("<", pixel, n(CHUNK))):
-                        for line in vectors(rows, builder.add(builder.add(first_row, length), pixel), size):
-                            fetch(builder, line)
+                if ahead != types.none:
+                    fetch_row(pixel, size)
                 add_pixel(pixel, bits, size)
 
         with cgutils.for_range_slice(builder, n(0), pixels, n(_LISTED)) as (first, _):
@@ -229,16 +235,17 @@ def add_events(_: Any, sums: Any, source: Any, offsets: Any, rows: Any, place: A
                     add_listed(listed, size)
         return builder.load(events)
 
-    return types.intp(sums, source, offsets, rows, types.UniTuple(types.intp, 5), stack), generate
+    return types.intp(sums, source, offsets, rows, types.UniTuple(types.intp, 5), stack, ahead), generate
 
 
 @inlined
 def add_windows(sums: Array, source: Array, offsets: Array, rows: Array, chunks: Array, tile: tuple) -> int:
     """`add_events` for whole windows. `tile` is the pixels, and what to add to their offsets."""
-    events = 0
+    events, width = 0, rows.shape[1]
     for index in range(len(chunks)):
-        place = tile[0], tile[1] + chunks[index, 0], chunks[index, 1], chunks[index, 2], rows.shape[1]
-        events += add_events(sums, source, offsets, rows, place, None)
+        origin, row, length = chunks[index]
+        ahead = rows, chunks[(index + 1) % len(chunks), 1] * width, width, length if width > 4 * LANES else 0
+        events += add_events(sums, source, offsets, rows, (tile[0], tile[1] + origin, row, length, width), None, ahead)
     return events
 
 

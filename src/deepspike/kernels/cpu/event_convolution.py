@@ -33,7 +33,6 @@ from deepspike.kernels.memory import empty
 Array = np.ndarray
 
 _TILE = 800  # pixels, or rows of weights, whose sums stay in the second-level cache
-_OVERHEAD = 0.1  # of making bytes and laying out the operands, as a share of the dense time
 _FEWEST_PIXELS = 128
 
 
@@ -67,11 +66,13 @@ def _convolve_tile(layer: tuple, weight: Array, out: Array, place: tuple, scale:
                 transpose(weight, at, depth, used - j, length - c, rows, c * width + j, width)
                 for line in range(LANES):
                     prefetch(weight, at + line * depth + length)
-        add_events(sums, source, offsets, rows, (pixels, origin, 0, length, width), None)
+        # The sums leave the memory idle, so each chunk fetches its share of the output.
+        low, high = pixels * index // len(chunks), pixels * (index + 1) // len(chunks)
+        ahead = out, (first + low) * outputs + column, outputs, high - low
+        add_events(sums, source, offsets, rows, (pixels, origin, 0, length, width), None, ahead)
     for pixel in range(pixels):
         for j in range(0, used, LANES):
             at = (first + pixel) * outputs + column + j
-            prefetch(out, at + 8 * outputs)
             store(out, at, used - j, load(sums, pixel * width + j, LANES) * scale)
 
 
@@ -133,9 +134,9 @@ def _correlate_tile(layer: tuple, grad: Array, out: Array, place: tuple, scale: 
         for pixel in range(pixels):
             for j in range(0, used, LANES):
                 at = (start + pixel) * outputs + column + j
-                prefetch(grad, at + CHUNK * outputs)
                 store(rows, pixel * width + j, LANES, load(grad, at, used - j))
-        add_events(sums, turned, lines, rows, (height, 0, 0, pixels, width), None)
+        ahead = grad, (start + CHUNK) * outputs + column, outputs, CHUNK
+        add_events(sums, turned, lines, rows, (height, 0, 0, pixels, width), None, ahead)
     for j in range(0, used, LANES):
         for row in range(0, height, LANES):
             transpose(sums, row * width + j, width, height - row, LANES, rows, 0, LANES)
@@ -214,6 +215,6 @@ def choose(x: Tensor, weight: Tensor, geometry: Any, divisor: int, dense: Any) -
     if few or x.shape[1] < LANES or (x.shape[1] % LANES and not HAS_AVX512):
         return dense
     cost = address_events.event_cost(density_of(_rows(x).numpy(force=True).ravel()), block_width(weight.shape[0]))
-    return (
-        ByEvents(window, divisor, dense) if cost + _OVERHEAD < (winograd.cost(x) if dense is winograd else 1) else dense
-    )
+    # Making bytes and laying out weights are extra, and a short sum does not hide the writing of its result.
+    cost += 0.08 + 40 * weight.shape[0] / weight.numel()
+    return ByEvents(window, divisor, dense) if cost < (winograd.cost(x) if dense is winograd else 1) else dense

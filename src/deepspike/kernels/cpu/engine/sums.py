@@ -147,7 +147,7 @@ def stacked_events(
         store(spread, j, LANES, splat(0))
     for index in range(0, len(chunks), 3):
         place = count, origin + chunks[index, 0], chunks[index, 1], chunks[index, 2], width
-        add_events(spread[2 * line * width :], source, offsets, rows, place, (-line, len(rows) // 3))
+        add_events(spread[2 * line * width :], source, offsets, rows, place, (-line, len(rows) // 3), None)
     for pixel in range(len(places)):
         for j in range(0, width, LANES):
             store(sums, pixel * width + j, LANES, load(spread, (places[pixel] + 2 * line) * width + j, LANES))
