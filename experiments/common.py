@@ -1,15 +1,19 @@
-"""What the experiments share: flags, images, tables of mean and spread, and plots."""
+"""What the experiments share: flags, short runs, tables of mean and spread, and plots."""
 
 import argparse
+import csv
 import statistics
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
 
 import deepspike as ds
+
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def arguments(description: str | None, *data: str, seeds: int = 3) -> argparse.Namespace:
@@ -17,9 +21,23 @@ def arguments(description: str | None, *data: str, seeds: int = 3) -> argparse.N
     for name in data:
         flags.add_argument(name, help="the folder of this data set")
     flags.add_argument("--seeds", type=int, default=seeds, help="how many")
-    flags.add_argument("--scale", type=int, default=1, help="multiplies the images")
+    flags.add_argument("--scale", type=int, default=1, help="multiplies the epochs, or the images")
     flags.add_argument("--out", type=Path, default=Path("docs"), help="the folder for plots")
     return flags.parse_args()
+
+
+class Trained(NamedTuple):
+    folder: str
+    scores: dict[str, Any]
+    history: list[dict[str, str]]
+
+
+def train(recipe: str, **settings: Any) -> Trained:
+    """A run in a temporary folder, scored after its last epoch."""
+    folder = tempfile.mkdtemp(dir=_SCRATCH.name)
+    scores = ds.training.train(ds.recipes.load_recipe(recipe, **{"score_every": 1000} | settings), folder, quiet=True)
+    with Path(folder, "metrics.csv").open() as file:
+        return Trained(folder, scores, list(csv.DictReader(file)))
 
 
 def images(
@@ -68,5 +86,5 @@ def band(axes: Any, x: Sequence[float], by_seed: Any, label: str, **style: Any) 
 
 def save(figure: Figure, path: Path) -> None:
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
