@@ -97,7 +97,7 @@ class Recipe:
     device: Literal["auto", "cpu"] = setting("auto", "auto: a GPU if there is one.")
     reference: bool = setting(False, "Run in plain PyTorch, without the kernels.")
     compile: bool = setting(False, "Run the model through torch.compile.")
-    cuda_graph: bool = setting(True, "On one GPU, replay a classifier's passes as CUDA graphs where that is possible.")
+    cuda_graph: bool = setting(False, "On one GPU, replay a classifier's passes as CUDA graphs where that is possible.")
     checkpoint_activations: bool = setting(False, "Run each block again in backward, to save memory.")
     sync_norms: bool = setting(False, "Pool the norms' statistics over all devices.")
     workers: int = setting(-1, "Loader processes for data that streams from disk. -1: by the cores.", least=-1)
