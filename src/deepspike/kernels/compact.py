@@ -66,6 +66,18 @@ def find(x: Tensor) -> Compact | None:
     return note.compact if note and note.version == x._version else None
 
 
+def bounds_of(x: Tensor) -> tuple[int, int] | None:
+    """The `divisor` and `most` of the note on x, which hold no memory."""
+    note = find(x)
+    return note and (note.divisor, note.most)
+
+
+def attach_bounds(x: Tensor, bounds: tuple[int, int] | None) -> None:
+    """Say that x is spikes, to be kept as they are. The layers that read it then sum as they would with any note."""
+    if bounds:
+        attach(x, Compact(*as_it_is(x)[:2], *bounds))
+
+
 class _Note:
     def __init__(self, compact: Compact, version: int) -> None:
         self.compact, self.version = compact, version

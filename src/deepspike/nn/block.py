@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from deepspike.kernels import compact
 from deepspike.nn.norms import norm_momentum
 
 
@@ -25,10 +26,16 @@ class Block(nn.Module):
         if torch.compiler.is_compiling():
             return checkpoint(self.compute, *inputs, use_reentrant=False)
         # Fresh views, or the inputs' notes would keep alive what the layers before made them from.
-        inputs = tuple(x.view_as(x) for x in inputs)
+        views, bounds = [x.view_as(x) for x in inputs], [compact.bounds_of(x) for x in inputs]
+
+        def compute(*views: Tensor) -> Any:
+            for view, bound in zip(views, bounds, strict=True):
+                compact.attach_bounds(view, bound)
+            return self.compute(*views)
+
         # The second run must not count towards the running statistics.
         contexts = lambda: (nullcontext(), norm_momentum(self, 0.0))  # noqa: E731
-        return checkpoint(self.compute, *inputs, use_reentrant=False, context_fn=contexts)
+        return checkpoint(compute, *views, use_reentrant=False, context_fn=contexts)
 
 
 def checkpoint_activations(model: nn.Module, enabled: bool = True) -> None:

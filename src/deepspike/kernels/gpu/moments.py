@@ -40,6 +40,7 @@ def _pool_rows(count, mean, scatter):
     """From each lane's count, mean and sum of squared deviations, those [1, COLUMNS] of each column."""
     total = tl.sum(count, 0)[None, :]
     joint = tl.sum(count * mean, 0)[None, :] / tl.maximum(total, 1.0)
+    joint += tl.sum(count * (mean - joint), 0)[None, :] / tl.maximum(total, 1.0)  # what that sum rounded away
     return total, joint, tl.sum(scatter + count * (mean - joint) * (mean - joint), 0)[None, :]
 
 
