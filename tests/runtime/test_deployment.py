@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,6 +95,7 @@ def test_integer_sums_are_exact_at_the_largest_counts_and_weights():
 def test_the_kernels_are_right_without_avx512(tmp_path):
     """Numba's generic target has neither masks nor byte dot products, as on AVX2 and Arm."""
     tests = [f"{__file__}::{test}" for test in dir(sys.modules[__name__]) if "geometry" in test or "exact" in test]
+    tests.append(f"{Path(__file__).parents[1]}/kernels/test_synapses.py::test_training_by_events_on_any_geometry")
     environment = os.environ | {
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CACHE_DIR": str(tmp_path),
