@@ -3,6 +3,7 @@
 import zlib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,9 +56,9 @@ def _among_or_copies(whole: Split, part: Split) -> np.ndarray:
     """Which samples equal one of `part`. A key covers only the middle of a file, so a match is then read in full."""
     keys, found = np.array(whole.keys()), np.isin(whole.rows, part.rows)
     suspects = np.flatnonzero(np.isin(keys, keys[found]) & ~found)
-    checksum = cache(lambda path: zlib.crc32(path.read_bytes()) if path.exists() else 0)
+    checksum: Any = cache(lambda path: zlib.crc32(path.read_bytes()) if path.exists() else 0)
 
-    def identity(index: int) -> tuple[str, int]:
+    def identity(index: np.integer) -> tuple[str, int]:
         return keys[index], checksum(whole.fetch(index)[0])
 
     originals = set(map(identity, np.flatnonzero(found & np.isin(keys, keys[suspects]))))
