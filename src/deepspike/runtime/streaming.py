@@ -37,7 +37,7 @@ class StreamState:
 
 
 class _Probe(Tensor):
-    pass
+    """Runs in plain PyTorch, since the kernels leave a tensor subclass alone."""
 
 
 def _each(value: Any) -> tuple[Any, ...]:
@@ -107,7 +107,7 @@ def time_sums(network: Network, frames: Tensor) -> set[str]:
 
     if not all(any(isinstance(layer, kind) for layer in network.layers) for kind in (Input, Fire)):
         raise InputError("Only a model of frames streams: one that starts with nn.Input and has spiking neurons.")
-    # The kernels leave a tensor subclass alone, and one frame is not worth compiling them for.
+    # One frame is not worth compiling kernels for.
     network.run([frames[:1, :1].as_subclass(_Probe)], visit)
     if mixing:
         raise InputError(f"This model cannot stream, as {some_of(mixing)} may mix time steps. Give it whole clips.")

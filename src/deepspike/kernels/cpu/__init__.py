@@ -1,4 +1,7 @@
-"""Numba kernels for float32 and bfloat16. `kernels.ops` describes their arguments."""
+"""Numba kernels for float32 and bfloat16.
+
+`kernels.ops` and `kernels.training` call either back end by these names, and describe the arguments.
+"""
 
 from deepspike.kernels.cpu.counts import expand
 from deepspike.kernels.cpu.fire import fire_backward, fire_forward, recharge

@@ -12,7 +12,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from deepspike.kernels.cpu.launch import aligned_floats, inlined, launch, specialised
+from deepspike.kernels.cpu.launch import aligned_floats, as_rows, inlined, launch, specialised
 from deepspike.kernels.cpu.simd import HAS_AVX512, LANES, load, multiply_add, prefetch, splat, store
 from deepspike.kernels.memory import empty
 
@@ -134,7 +134,7 @@ def suits(weight: Tensor) -> bool:
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [N, C, H, W] and weight [C, 1, h, w], with h and w odd."""
-    rows, kernel = x.movedim(1, -1).contiguous(), weight.float().movedim(0, -1).contiguous()
+    rows, kernel = as_rows(x), weight.float().movedim(0, -1).contiguous()
     out = empty(rows, rows.shape)
     shifts = _NO_BIAS if bias is None else bias.float().contiguous()
     _run(rows, kernel, shifts, out, weight.shape[2:], False)
@@ -146,7 +146,7 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_weight = None
     if want_weight:
-        rows, grad_rows = x.movedim(1, -1).contiguous(), grad.movedim(1, -1).contiguous()
+        rows, grad_rows = as_rows(x), as_rows(grad)
         sums = x.new_zeros((4 * torch.get_num_threads(), *weight.shape[2:], len(weight)), dtype=torch.float32)
         _run(rows, grad_rows, _NO_BIAS, sums, weight.shape[2:], True)
         grad_weight = sums.sum(0, keepdim=True).movedim(-1, 0)

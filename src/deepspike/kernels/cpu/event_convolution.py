@@ -25,7 +25,7 @@ from deepspike.kernels.cpu.address_events import (
     density_of,
     locate,
 )
-from deepspike.kernels.cpu.launch import aligned_floats, launch, serial, threaded
+from deepspike.kernels.cpu.launch import aligned_floats, as_rows, launch, serial, threaded
 from deepspike.kernels.cpu.simd import HAS_AVX512, LANES, intrinsic, load, prefetch, splat, store
 from deepspike.kernels.cpu.winograd_tiles import transpose
 from deepspike.kernels.memory import empty
@@ -156,10 +156,6 @@ def _correlate(
         _correlate_tile(layer, grad, out[part], place, scale)
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous()
-
-
 class ByEvents(NamedTuple):
     """The methods of `Library`, for x whose values are whole counts over `divisor`."""
 
@@ -176,7 +172,7 @@ class ByEvents(NamedTuple):
         if w.top or w.left:
             source.zero_()
         checks = np.empty((images, LANES), np.float32)
-        launch(_narrow, _rows(x).flatten(2), self.divisor, source[:-CHUNK].view(images, shape[0], -1), checks)
+        launch(_narrow, as_rows(x).flatten(2), self.divisor, source[:-CHUNK].view(images, shape[0], -1), checks)
         return (source, *Reach.of(w, shape)), not checks.any()
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -187,11 +183,15 @@ class ByEvents(NamedTuple):
         out, width = empty(x, (x.shape[0], *self.window[-2:], outputs)), block_width(outputs)
         tiles = math.ceil(out.numel() / outputs / _TILE)
         tiles += -tiles % threads if math.ceil(outputs / width) % threads else 0
-        launch(_convolve, *layer, _rows(weight).flatten(1), out.flatten(0, 2), width, tiles, 1 / self.divisor)
+        launch(_convolve, *layer, as_rows(weight).flatten(1), out.flatten(0, 2), width, tiles, 1 / self.divisor)
         return out.movedim(-1, 1)
 
     def _weight_gradient(self, x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
-        (source, corners, chunks), rows, threads = self._layer(x)[0], _rows(grad).flatten(0, 2), torch.get_num_threads()
+        (source, corners, chunks), rows, threads = (
+            self._layer(x)[0],
+            as_rows(grad).flatten(0, 2),
+            torch.get_num_threads(),
+        )
         outputs, depth = weight.shape[0], weight.numel() // weight.shape[0]
         width, tiles = block_width(outputs), math.ceil(depth / _TILE)
         # Threads share out the pixels only if they cannot share out the weights evenly.
@@ -214,7 +214,7 @@ def choose(x: Tensor, weight: Tensor, geometry: Any, divisor: int, dense: Any) -
     few = x.shape[0] * max(0, window.out_height) * max(0, window.out_width) < _FEWEST_PIXELS
     if few or x.shape[1] < LANES or (x.shape[1] % LANES and not HAS_AVX512):
         return dense
-    cost = address_events.event_cost(density_of(_rows(x).numpy(force=True).ravel()), block_width(weight.shape[0]))
+    cost = address_events.event_cost(density_of(as_rows(x).numpy(force=True).ravel()), block_width(weight.shape[0]))
     # Making bytes and laying out weights are extra, and a short sum does not hide the writing of its result.
     cost += 0.08 + 40 * weight.shape[0] / weight.numel()
     return ByEvents(window, divisor, dense) if cost < (winograd.cost(x) if dense is winograd else 1) else dense

@@ -88,6 +88,11 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """[N, C, H, W] as contiguous [N, H, W, C], which is no copy if it is channels-last."""
+    return x.movedim(1, -1).contiguous()
+
+
 def run(kernel: Any, *args: Any) -> None:
     """Call `kernel` on PyTorch's number of threads."""
     threads = torch.get_num_threads()

@@ -15,7 +15,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from deepspike.kernels.cpu.launch import aligned_floats, inlined, launch, serial, threaded
+from deepspike.kernels.cpu.launch import aligned_floats, as_rows, inlined, launch, serial, threaded
 from deepspike.kernels.cpu.products import ROW_MULTIPLE, multiply, strips
 from deepspike.kernels.cpu.simd import HAS_AVX512, HAS_BFLOAT16, LANES, load, prefetch, store
 from deepspike.kernels.cpu.winograd_tiles import (
@@ -198,10 +198,6 @@ class _Layout:
         return empty(self.like, (*counts, (self.side + 2) ** 2, vectors * LANES), dtype or self.word)
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous()
-
-
 def _apply(x: Tensor, weight: Tensor, turned: bool) -> Tensor:
     layout, channels, outputs = _Layout(x), x.shape[3], weight.shape[3 if turned else 0]
     (count, width), depth = strips(outputs), math.ceil(channels / (1 + layout.paired))
@@ -249,12 +245,12 @@ def cost(x: Tensor) -> float:
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:
     """x [N, C, H, W] and weight [K, C, 3, 3], with stride 1 and padding 1."""
-    return _apply(_rows(x), _rows(weight).float(), False)
+    return _apply(as_rows(x), as_rows(weight).float(), False)
 
 
 def backward(
     x: Tensor, weight: Tensor, grad: Tensor, want_x: bool, want_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad = _rows(grad)
-    grad_weight = _weight_gradient(_rows(x), grad) if want_weight else None
-    return _apply(grad, _rows(weight).float(), True) if want_x else None, grad_weight
+    grad = as_rows(grad)
+    grad_weight = _weight_gradient(as_rows(x), grad) if want_weight else None
+    return _apply(grad, as_rows(weight).float(), True) if want_x else None, grad_weight

@@ -1,4 +1,7 @@
-"""Triton kernels for float32, bfloat16 and float16, on CUDA and ROCm. `kernels.ops` describes their arguments."""
+"""Triton kernels for float32, bfloat16 and float16, on CUDA and ROCm.
+
+`kernels.ops` and `kernels.training` call either back end by these names, and describe the arguments.
+"""
 
 from deepspike.kernels.gpu.fire import expand, fire_backward, fire_forward, recharge
 from deepspike.kernels.gpu.moments import add_affine, measure
